@@ -1,0 +1,94 @@
+//! Everything that a back end is built from.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Config, Layout};
+use crate::quant::Format;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    #[default]
+    Bf16,
+    Fp16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvFormat {
+    #[default]
+    Native,
+    Int8,
+}
+
+/// Each projection is `base + alpha / rank * B A`. The adapter starts at zero: `write_state` gives it its values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Training {
+    /// The learner runs on the engine's dequantized weights, and passes gradients straight through.
+    pub matched: bool,
+    /// Keeps the starting weights for `Pass::Reference`.
+    pub reference: bool,
+    pub lora: Option<Lora>,
+}
+
+/// The largest work that the back end will be given.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Workload {
+    /// Prompts in one step.
+    pub prompts: usize,
+    pub answers_per_prompt: usize,
+    pub longest_prompt: usize,
+    pub max_tokens: usize,
+}
+
+/// The recipe's `[memory]` table: what is unset is planned.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemoryLimits {
+    pub gib: Option<f64>,
+    pub micro_batch_tokens: Option<usize>,
+    pub kv_tokens: Option<usize>,
+}
+
+/// The choices that fix the order of sums, and so a run's bits. A run stores them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryPlan {
+    /// Rows in one micro-batch; never less than one prompt with one answer.
+    pub micro_batch_tokens: usize,
+    pub kv_tokens: usize,
+    /// The backward pass computes each layer's activations again instead of keeping them.
+    pub recompute: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub config: Config,
+    pub precision: Precision,
+    pub weights: Format,
+    pub kv: KvFormat,
+    /// Larger batches decode eagerly; 0 turns graphs off.
+    pub max_graph_batch: usize,
+    /// `None` builds the engine alone, for evaluation.
+    pub training: Option<Training>,
+    pub workload: Workload,
+    pub memory: MemoryLimits,
+    /// A resumed run's plan, which is kept while it fits and agrees with `memory`.
+    pub earlier_plan: Option<MemoryPlan>,
+}
+
+impl Setup {
+    pub fn lora(&self) -> Option<Lora> {
+        self.training.and_then(|training| training.lora)
+    }
+
+    /// The tensors that training changes.
+    pub fn trained_layout(&self) -> Layout {
+        self.lora().map_or_else(|| Layout::model(&self.config), |lora| Layout::adapter(&self.config, lora.rank))
+    }
+}

@@ -1,0 +1,71 @@
+//! The formats that an engine can hold its weights in.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Format {
+    /// The trainer's own 16-bit weights.
+    #[default]
+    #[serde(rename = "native")]
+    Native,
+    #[serde(rename = "q8_k")]
+    Q8K,
+    #[serde(rename = "q6_k")]
+    Q6K,
+    #[serde(rename = "q5_k")]
+    Q5K,
+    #[serde(rename = "q4_k")]
+    Q4K,
+    #[serde(rename = "q3_k")]
+    Q3K,
+    #[serde(rename = "q2_k")]
+    Q2K,
+}
+
+impl Format {
+    pub const QUANTIZED: [Self; 6] = [Self::Q8K, Self::Q6K, Self::Q5K, Self::Q4K, Self::Q3K, Self::Q2K];
+    /// Weights in one block. A row is padded with zeros to a whole number of blocks.
+    pub const BLOCK: usize = 256;
+
+    /// Bits in one weight's code.
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Native => 16,
+            Self::Q8K => 8,
+            Self::Q6K => 6,
+            Self::Q5K => 5,
+            Self::Q4K => 4,
+            Self::Q3K => 3,
+            Self::Q2K => 2,
+        }
+    }
+
+    pub fn block_bytes(self) -> usize {
+        match self {
+            Self::Native => 512,
+            Self::Q8K => 292,
+            Self::Q6K => 210,
+            Self::Q5K => 176,
+            Self::Q4K => 144,
+            Self::Q3K => 110,
+            Self::Q2K => 84,
+        }
+    }
+
+    /// The format of the embedding and the head when the layers take this one.
+    pub fn for_vocabulary(self) -> Self {
+        match self {
+            Self::Native | Self::Q8K => self,
+            _ => Self::Q6K,
+        }
+    }
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Native => formatter.write_str("native"),
+            _ => write!(formatter, "q{}_k", self.bits()),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! K-quant formats, in ggml's block layouts.
+
+mod format;
+
+pub use format::Format;
