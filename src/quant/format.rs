@@ -52,6 +52,28 @@ impl Format {
         }
     }
 
+    pub fn row_bytes(self, columns: usize) -> usize {
+        columns.div_ceil(Self::BLOCK) * self.block_bytes()
+    }
+
+    /// Weights that share a scale.
+    pub fn group(self) -> usize {
+        match self {
+            Self::Native | Self::Q8K => Self::BLOCK,
+            Self::Q5K | Self::Q4K => 32,
+            Self::Q6K | Self::Q3K | Self::Q2K => 16,
+        }
+    }
+
+    /// A weight is `scale * code - min` if so, and otherwise `scale * (code - zero_code)`.
+    pub fn has_min(self) -> bool {
+        matches!(self, Self::Q5K | Self::Q4K | Self::Q2K)
+    }
+
+    pub fn zero_code(self) -> i32 {
+        if self.has_min() { 0 } else { 1 << (self.bits() - 1) }
+    }
+
     /// The format of the embedding and the head when the layers take this one.
     pub fn for_vocabulary(self) -> Self {
         match self {
