@@ -74,10 +74,12 @@ impl Format {
         if self.has_min() { 0 } else { 1 << (self.bits() - 1) }
     }
 
-    /// The format of the embedding and the head when the layers take this one.
+    /// The format of the embedding and the head when the layers take this one. docs/quantization.md has the
+    /// measurements: each choice adds at most a tenth to the layers' own log-prob gap.
     pub fn for_vocabulary(self) -> Self {
         match self {
-            Self::Native | Self::Q8K => self,
+            Self::Native => self,
+            Self::Q8K | Self::Q6K => Self::Q8K,
             _ => Self::Q6K,
         }
     }
