@@ -5,5 +5,9 @@ mod error;
 mod model;
 mod quant;
 mod random;
+mod rollout;
+#[cfg(test)]
+#[path = "../tests/common/tiny_model.rs"]
+pub mod tiny_model;
 
 fn main() {}

@@ -16,6 +16,12 @@ pub enum StoredType {
     F32,
 }
 
+impl StoredType {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
 /// A tensor's little-endian bytes, unconverted so that a GPU can take them as they are.
 pub struct Stored<'a> {
     pub dtype: StoredType,
@@ -30,6 +36,21 @@ impl Stored<'_> {
             StoredType::F16 => pairs().map(|&pair| f16::from_le_bytes(pair).to_f32()).collect(),
             StoredType::F32 => bytemuck::pod_collect_to_vec(&self.bytes),
         }
+    }
+
+    /// The same values in another type, rounded to the nearest.
+    pub fn converted(self, dtype: StoredType) -> Self {
+        if dtype == self.dtype {
+            return self;
+        }
+        let values = self.to_f32();
+        let narrowed = |round: fn(f32) -> [u8; 2]| values.par_iter().map(|&value| round(value)).collect::<Vec<_>>();
+        let bytes = match dtype {
+            StoredType::Bf16 => narrowed(|value| bf16::from_f32(value).to_le_bytes()).into_flattened(),
+            StoredType::F16 => narrowed(|value| f16::from_f32(value).to_le_bytes()).into_flattened(),
+            StoredType::F32 => bytemuck::cast_slice(&values).to_vec(),
+        };
+        Self { dtype, bytes: bytes.into() }
     }
 }
 

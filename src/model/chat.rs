@@ -1,0 +1,91 @@
+//! Chat templates, rendered as transformers renders them.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, Value, context};
+use regex::{Captures, Regex};
+use serde::{Deserialize, Serialize};
+
+use crate::error::bad_input;
+
+const NAME: &str = "chat_template";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+pub struct ChatTemplate {
+    pub source: String,
+    file: PathBuf,
+    /// A template that does not compile matters only to those who render it.
+    compiled: Result<Environment<'static>, Error>,
+}
+
+impl ChatTemplate {
+    /// `special_tokens` become variables, such as `bos_token`.
+    pub fn new(source: String, file: PathBuf, special_tokens: &[(&'static str, String)]) -> Self {
+        Self { compiled: compile(&source, special_tokens), source, file }
+    }
+
+    pub fn render(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
+        let fault = |error: &Error| {
+            let (file, cause) = (self.file.display(), error.to_string());
+            bad_input!("{file}: the chat template fails: {cause:?}; `data.chat = false` sends prompts without it")
+        };
+        let messages: Value = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
+        let enable_thinking = thinking.map_or(Value::UNDEFINED, Value::from);
+        let variables = context! { messages, enable_thinking, add_generation_prompt => true };
+        let template = self.compiled.as_ref().map_err(fault)?.get_template(NAME)?;
+        template.render(variables).map_err(|error| fault(&error))
+    }
+}
+
+fn compile(source: &str, special_tokens: &[(&'static str, String)]) -> Result<Environment<'static>, Error> {
+    // `{% generation %}` marks the assistant's text for supervised training, and renders its body as it is.
+    static GENERATION: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a valid pattern"));
+    let source = source.replace("\r\n", "\n");
+    let source = GENERATION.replace_all(&source, |tag: &Captures<'_>| {
+        format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
+    });
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", to_json);
+    environment.add_function("strftime_now", format_fixed_date);
+    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+        Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_global("tools", ());
+    environment.add_global("documents", ());
+    for (name, token) in special_tokens {
+        environment.add_global(*name, token.as_str());
+    }
+    environment.add_template_owned(NAME, source.into_owned())?;
+    Ok(environment)
+}
+
+/// Jinja's `tojson` without its escapes for HTML.
+fn to_json(value: &Value, indent: Option<Value>, options: Kwargs) -> Result<String, Error> {
+    let escaped = minijinja::filters::tojson(value, indent, options)?.to_string();
+    let restore = |text: &str| {
+        text.replace(r"\u003c", "<").replace(r"\u003e", ">").replace(r"\u0026", "&").replace(r"\u0027", "'")
+    };
+    Ok(escaped.split(r"\\").map(restore).collect::<Vec<_>>().join(r"\\"))
+}
+
+/// Today's date would change a run's prompts when it resumes, so it is always the day that Llama 3 falls back to.
+fn format_fixed_date(format: &str) -> Result<String, Error> {
+    let fields = [("%d", "26"), ("%m", "07"), ("%b", "Jul"), ("%B", "July"), ("%Y", "2024"), ("%A", "Friday")];
+    let date = fields.iter().fold(format.to_owned(), |text, (field, value)| text.replace(field, value));
+    if date.contains('%') {
+        return Err(Error::new(ErrorKind::InvalidOperation, format!("the date format {format} is not supported")));
+    }
+    Ok(date)
+}

@@ -1,0 +1,54 @@
+//! The JSON files of a model folder, with errors that name the file and the key.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::bad_input;
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(|error| bad_input!("cannot read {}: {error}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub struct JsonFile {
+    path: PathBuf,
+    pub keys: Map<String, Value>,
+}
+
+impl JsonFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let keys = serde_json::from_str(&read_text(path)?)
+            .map_err(|error| bad_input!("{} is no JSON object: {error}", path.display()))?;
+        Ok(Self { path: path.into(), keys })
+    }
+
+    /// A file that is not there has no keys.
+    pub fn read_optional(path: &Path) -> Result<Self> {
+        if path.exists() { Self::read(path) } else { Ok(Self { path: path.into(), keys: Map::new() }) }
+    }
+
+    /// Dots reach nested keys, and `null` counts as unset.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        let mut parts = key.split('.');
+        let outer = self.keys.get(parts.next()?)?;
+        parts.try_fold(outer, |value, part| value.get(part)).filter(|value| !value.is_null())
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(T::deserialize).transpose().map_err(|error| self.refuse(key, &error.to_string()))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| bad_input!("{} has no `{key}`", self.path.display()))
+    }
+
+    pub fn refuse(&self, key: &str, reason: &str) -> Error {
+        let short = self.value(key).map(Value::to_string).filter(|text| text.len() <= 60);
+        let shown = short.map(|text| format!(" is {text}")).unwrap_or_default();
+        bad_input!("{}: `{key}`{shown}: {reason}", self.path.display())
+    }
+}

@@ -1,0 +1,163 @@
+//! A folder's safetensors files, mapped into memory and checked against the config.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use memmap2::Mmap;
+use rayon::prelude::*;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::json::JsonFile;
+use super::{Config, Layout, Stored, StoredType, TensorSpec};
+use crate::error::bad_input;
+
+pub const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+/// Bytes that one thread hashes or compares at a time.
+const PIECE: usize = 4 << 20;
+
+pub struct Shards {
+    maps: Vec<Mmap>,
+    tensors: BTreeMap<String, Placed>,
+}
+
+/// A tensor that has the shape that the config asks for.
+struct Placed {
+    shard: usize,
+    dtype: StoredType,
+    range: Range<usize>,
+}
+
+/// A tensor as a file's header lists it.
+#[derive(Clone)]
+struct Listed {
+    shard: usize,
+    info: TensorInfo,
+    data_start: usize,
+}
+
+impl Shards {
+    pub fn open(folder: &Path, config: &Config) -> Result<Self> {
+        let paths = shard_paths(folder)?;
+        let mut shards = Self { maps: Vec::new(), tensors: BTreeMap::new() };
+        let mut listed = BTreeMap::new();
+        for (shard, path) in paths.iter().enumerate() {
+            let map = map_file(path)?;
+            let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| damaged(path, &error))?;
+            for (name, info) in header.tensors() {
+                let tensor = Listed { shard, info: info.clone(), data_start: 8 + header_bytes };
+                if let Some(other) = listed.insert(name.clone(), tensor) {
+                    return Err(bad_input!(
+                        "{} and {} both hold {name:?}",
+                        paths[other.shard].display(),
+                        path.display()
+                    ));
+                }
+            }
+            shards.maps.push(map);
+        }
+        // A tied pair may be stored under either name, or both.
+        let tied_head = if config.tied { listed.remove(HEAD) } else { None };
+        if let Some(head) = &tied_head {
+            listed.entry(EMBEDDING.into()).or_insert_with(|| head.clone());
+        }
+        for spec in Layout::model(config).tensors {
+            let tensor = listed.remove(&spec.name).ok_or_else(|| {
+                bad_input!("{}: the weights have no `{}`, which config.json calls for", folder.display(), spec.name)
+            })?;
+            let placed = tensor.place(&spec, &paths[tensor.shard])?;
+            shards.tensors.insert(spec.name, placed);
+        }
+        if let Some((name, extra)) = listed.iter().find(|(name, _)| !name.ends_with("rotary_emb.inv_freq")) {
+            return Err(bad_input!(
+                "{} holds {name:?}, for which config.json has no place",
+                paths[extra.shard].display()
+            ));
+        }
+        if let Some(head) = tied_head
+            && !same_bytes(&shards.maps[head.shard][head.range()], shards.bytes(&shards.tensors[EMBEDDING]))
+        {
+            return Err(bad_input!(
+                "{}: `{HEAD}` differs from the embedding, but config.json ties them; set `tie_word_embeddings` to false",
+                paths[head.shard].display()
+            ));
+        }
+        Ok(shards)
+    }
+
+    fn bytes(&self, tensor: &Placed) -> &[u8] {
+        &self.maps[tensor.shard][tensor.range.clone()]
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Stored<'_>> {
+        let tensor = self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
+        Ok(Stored { dtype: tensor.dtype, bytes: self.bytes(tensor).into() })
+    }
+
+    /// A hash of every weight, whichever way they are split into files.
+    pub fn hash(&self) -> u64 {
+        let pieces: Vec<&[u8]> = self.tensors.values().flat_map(|tensor| self.bytes(tensor).chunks(PIECE)).collect();
+        let hashes: Vec<[u8; 8]> = pieces.into_par_iter().map(|piece| xxh3_64(piece).to_le_bytes()).collect();
+        xxh3_64(hashes.as_flattened())
+    }
+}
+
+impl Listed {
+    fn range(&self) -> Range<usize> {
+        self.data_start + self.info.data_offsets.0..self.data_start + self.info.data_offsets.1
+    }
+
+    fn place(&self, spec: &TensorSpec, path: &Path) -> Result<Placed> {
+        let (path, name, shape) = (path.display(), &spec.name, &self.info.shape);
+        let dtype = match self.info.dtype {
+            Dtype::BF16 => StoredType::Bf16,
+            Dtype::F16 => StoredType::F16,
+            Dtype::F32 => StoredType::F32,
+            other => return Err(bad_input!("{path}: `{name}` is stored as {other}; only BF16, F16 and F32 are read")),
+        };
+        if *shape != spec.shape {
+            return Err(bad_input!("{path}: `{name}` has shape {shape:?}, but config.json calls for {:?}", spec.shape));
+        }
+        Ok(Placed { shard: self.shard, dtype, range: self.range() })
+    }
+}
+
+fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
+    if folder.join(SINGLE_FILE).exists() {
+        return Ok(vec![folder.join(SINGLE_FILE)]);
+    }
+    if !folder.join(INDEX_FILE).exists() {
+        return Err(bad_input!(
+            "{} has neither {SINGLE_FILE} nor {INDEX_FILE}; weights in .bin and .gguf files are not read",
+            folder.display()
+        ));
+    }
+    let files: BTreeMap<String, String> = JsonFile::read(&folder.join(INDEX_FILE))?.require("weight_map")?;
+    Ok(files.values().collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name)).collect())
+}
+
+fn map_file(path: &Path) -> Result<Mmap> {
+    // SAFETY: the mapping is only read, and we replace weight files by renaming, never by writing into them.
+    File::open(path)
+        .and_then(|file| unsafe { Mmap::map(&file) })
+        .map_err(|error| bad_input!("cannot read {}: {error}", path.display()))
+}
+
+fn damaged(path: &Path, error: &SafeTensorError) -> anyhow::Error {
+    let cause = match error {
+        SafeTensorError::HeaderTooLarge => "is no safetensors file (a Git LFS pointer needs `git lfs pull`)",
+        _ => "is cut off or damaged, so fetch it again",
+    };
+    bad_input!("{} {cause}: {error}", path.display())
+}
+
+fn same_bytes(left: &[u8], right: &[u8]) -> bool {
+    left.len() == right.len() && left.par_chunks(PIECE).zip(right.par_chunks(PIECE)).all(|(left, right)| left == right)
+}

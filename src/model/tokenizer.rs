@@ -1,0 +1,115 @@
+//! Text to token ids and back.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
+
+use super::chat::{ChatTemplate, Message};
+use super::json::{JsonFile, read_text};
+use crate::error::bad_input;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    file: PathBuf,
+    /// Rows of the model's embedding, which may be more or fewer than the tokenizer has ids.
+    vocab: usize,
+    special_tokens: Vec<(&'static str, String)>,
+    chat: Option<ChatTemplate>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token's text")]
+enum SpecialToken {
+    Text(String),
+    Table { content: String },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template, or a list of named ones")]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+impl Tokenizer {
+    pub fn open(folder: &Path, vocab: usize) -> Result<Self> {
+        let file = folder.join("tokenizer.json");
+        let mut inner: tokenizers::Tokenizer =
+            read_text(&file)?.parse().map_err(|error| bad_input!("{} is no tokenizer: {error}", file.display()))?;
+        // A tokenizer that was saved after a padded or truncated call keeps those settings.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let settings = JsonFile::read_optional(&folder.join("tokenizer_config.json"))?;
+        let older_settings = JsonFile::read_optional(&folder.join("special_tokens_map.json"))?;
+        let mut special_tokens = Vec::new();
+        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
+            if let Some(SpecialToken::Text(content) | SpecialToken::Table { content }) =
+                settings.get(name)?.or(older_settings.get(name)?)
+            {
+                special_tokens.push((name, content));
+            }
+        }
+        let chat = find_template(folder, &settings)?.map(|(text, file)| ChatTemplate::new(text, file, &special_tokens));
+        Ok(Self { inner, file, vocab, special_tokens, chat })
+    }
+
+    /// The id of `bos_token`, `eos_token`, `pad_token` or `unk_token`.
+    pub fn special_id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(&self.special_tokens.iter().find(|(known, _)| *known == name)?.1)
+    }
+
+    pub fn chat_template(&self) -> Option<&str> {
+        self.chat.as_ref().map(|chat| chat.source.as_str())
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.chat_template().is_some()
+    }
+
+    /// The text up to where the assistant answers. It holds its own special tokens, so `encode` must add none.
+    pub fn render_chat(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
+        self.chat.as_ref().context("the model has no chat template")?.render(messages, thinking)
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let file = self.file.display();
+        let encoding = self.inner.encode_fast(text, add_special_tokens);
+        let ids = encoding.map_err(|error| bad_input!("{file} cannot encode the text: {error}"))?.get_ids().to_vec();
+        match ids.iter().find(|&&id| id as usize >= self.vocab) {
+            Some(id) => Err(bad_input!("{file} gives id {id}, but `vocab_size` in config.json is {}", self.vocab)),
+            None => Ok(ids),
+        }
+    }
+
+    /// Special tokens, and ids past the tokenizer's last, decode to nothing.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(|error| anyhow!(error))
+    }
+
+    pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(|error| anyhow!(error))
+    }
+}
+
+/// The template's text and its file. As in transformers, a file of its own wins.
+fn find_template(folder: &Path, settings: &JsonFile) -> Result<Option<(String, PathBuf)>> {
+    let own_file = folder.join("chat_template.jinja");
+    if own_file.exists() {
+        return Ok(Some((read_text(&own_file)?, own_file)));
+    }
+    let text = match settings.get("chat_template")? {
+        None => return Ok(None),
+        Some(Templates::One(text)) => text,
+        Some(Templates::Named(templates)) => {
+            let default = templates.into_iter().find(|template| template.name == "default");
+            default.ok_or_else(|| settings.refuse("chat_template", "none of them is named default"))?.template
+        }
+    };
+    Ok(Some((text, folder.join("tokenizer_config.json"))))
+}

@@ -1,0 +1,56 @@
+//! The pool of KV pages, and how many of them the running answers may yet need.
+
+pub struct Pool {
+    free: Vec<u32>,
+    /// Pages from this one on were never handed out, so that a large pool costs nothing to set up.
+    untouched: u32,
+}
+
+impl Pool {
+    pub fn new() -> Self {
+        Self { free: Vec::new(), untouched: 0 }
+    }
+
+    /// Admission, by way of `Demand`, makes sure that a page is left.
+    pub fn take(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.untouched += 1;
+            self.untouched - 1
+        })
+    }
+
+    pub fn give_back(&mut self, pages: &mut Vec<u32>) {
+        self.free.extend(pages.drain(..).rev());
+    }
+}
+
+/// The pages in use in each coming burst, if every answer runs to `max_tokens`. Old answers return their pages before
+/// young ones need all of theirs, so the peak is less than the sum of the answers' worst cases.
+pub struct Demand {
+    pages: Vec<usize>,
+}
+
+impl Demand {
+    /// An answer lasts `answers_by_age.len()` bursts at most. `answers_by_age[age]` answers have `age` bursts behind
+    /// them, and prefixes of `prefix_pages_by_age[age]` pages in all have their youngest answer among those.
+    pub fn new(answers_by_age: &[usize], prefix_pages_by_age: &[usize]) -> Self {
+        let mut pages = vec![0; answers_by_age.len()];
+        let (mut answers, mut held) = (0, 0);
+        for (age, burst) in (0..pages.len()).rev().enumerate() {
+            answers += answers_by_age[age];
+            held += answers_by_age[age] * age + prefix_pages_by_age[age];
+            pages[burst] = held + answers * (burst + 1);
+        }
+        Self { pages }
+    }
+
+    /// How many new answers fit in a pool of `pool` pages, beside a new prefix.
+    pub fn room(&self, pool: usize, prefix_pages: usize) -> usize {
+        let fitting = self.pages.iter().zip(1..).map(|(used, own)| pool.saturating_sub(used + prefix_pages) / own);
+        fitting.min().unwrap_or(0)
+    }
+
+    pub fn add(&mut self, answers: usize, prefix_pages: usize) {
+        self.pages.iter_mut().zip(1..).for_each(|(used, own)| *used += prefix_pages + answers * own);
+    }
+}

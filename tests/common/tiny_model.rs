@@ -1,0 +1,208 @@
+//! Tiny random models, written as Hugging Face folders. The unit tests include this file too.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use half::bf16;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Map, Value, json};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+
+pub const BOS: u32 = 1;
+pub const EOS: u32 = 2;
+const SPECIAL_TOKENS: [&str; 3] = ["<unk>", "<s>", "</s>"];
+const TEMPLATE: &str =
+    "{% for m in messages %}<s> {{ m.content }} {% endfor %}{% if add_generation_prompt %}bab{% endif %}";
+
+/// The 108 words of the word-level vocabulary, from `bab` to `zuz`.
+pub fn words() -> Vec<String> {
+    let consonants = || "bdfgkz".chars();
+    let starts = consonants().flat_map(|first| "aou".chars().map(move |vowel| format!("{first}{vowel}")));
+    starts.flat_map(|start| consonants().map(move |last| format!("{start}{last}"))).collect()
+}
+
+/// Two layers. The only numbers in its vocabulary are 1 and 2, so that chance earns some math reward, and the last
+/// rows of its embedding have no token, as in Qwen. Like Llama 3's, its tokenizer and its template each add `<s>`.
+#[derive(Clone, Debug)]
+pub struct TinyModel {
+    /// The whole of `config.json`.
+    pub config: Value,
+    pub seed: u64,
+    pub shards: usize,
+    /// Stores a tied head a second time, as Qwen3 does.
+    pub stores_tied_head: bool,
+    pub chat_template: Option<String>,
+    byte_level: bool,
+}
+
+impl TinyModel {
+    /// Every row's length divides by 256.
+    pub fn qwen3() -> Self {
+        Self::new("Qwen3", 256, 2).with("head_dim", 128)
+    }
+
+    pub fn qwen2() -> Self {
+        Self::new("Qwen2", 128, 2)
+    }
+
+    pub fn llama() -> Self {
+        Self::new("Llama", 192, 3)
+    }
+
+    pub fn families() -> [Self; 3] {
+        [Self::qwen3(), Self::qwen2(), Self::llama()]
+    }
+
+    fn new(family: &str, hidden: usize, heads: usize) -> Self {
+        let config = json!({
+            "architectures": [format!("{family}ForCausalLM")], "model_type": family.to_lowercase(),
+            "hidden_size": hidden, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 128,
+            "num_attention_heads": heads, "num_key_value_heads": 1, "max_position_embeddings": 2048,
+            "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "tie_word_embeddings": true,
+            "bos_token_id": BOS, "eos_token_id": EOS, "torch_dtype": "bfloat16",
+        });
+        Self {
+            config,
+            seed: 0,
+            shards: 1,
+            stores_tied_head: false,
+            chat_template: Some(TEMPLATE.into()),
+            byte_level: false,
+        }
+    }
+
+    /// Sets a key of `config.json`. The weights follow it.
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.config[key] = value.into();
+        self
+    }
+
+    /// Takes a byte-level BPE tokenizer, as real models have, which encodes any text.
+    pub fn byte_level(self) -> Self {
+        Self { byte_level: true, ..self }.with("vocab_size", 320)
+    }
+
+    pub fn write(&self, folder: &Path) {
+        fs::create_dir_all(folder).unwrap();
+        let write_json = |name: &str, value: &Value| fs::write(folder.join(name), format!("{value:#}")).unwrap();
+        write_json("config.json", &self.config);
+        write_json("tokenizer.json", &self.tokenizer());
+        let settings = json!({
+            "tokenizer_class": "PreTrainedTokenizerFast", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>",
+            "chat_template": self.chat_template,
+        });
+        write_json("tokenizer_config.json", &settings);
+
+        let tensors: Vec<_> =
+            self.shapes().into_iter().map(|(name, shape)| (self.values(&name, &shape), name, shape)).collect();
+        let mut weight_map = BTreeMap::new();
+        for (shard, part) in tensors.chunks(tensors.len().div_ceil(self.shards)).enumerate() {
+            let file = match self.shards {
+                1 => "model.safetensors".into(),
+                shards => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
+            };
+            let views = part
+                .iter()
+                .map(|(bytes, name, shape)| (name, TensorView::new(Dtype::BF16, shape.clone(), bytes).unwrap()));
+            fs::write(folder.join(&file), safetensors::serialize(views, None).unwrap()).unwrap();
+            weight_map.extend(part.iter().map(|(_, name, _)| (name, file.clone())));
+        }
+        if self.shards > 1 {
+            write_json("model.safetensors.index.json", &json!({"metadata": {}, "weight_map": weight_map}));
+        }
+    }
+
+    fn is_tied(&self) -> bool {
+        self.config["tie_word_embeddings"] == true
+    }
+
+    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let size = |key: &str| self.config[key].as_u64().map(|size| size as usize);
+        let [hidden, inner, vocab, heads, kv_heads] =
+            ["hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads"]
+                .map(|key| size(key).unwrap());
+        let head = size("head_dim").unwrap_or(hidden / heads);
+        let (q, kv) = (heads * head, kv_heads * head);
+        let mut layer = vec![
+            ("input_layernorm.weight", vec![hidden]),
+            ("self_attn.q_proj.weight", vec![q, hidden]),
+            ("self_attn.k_proj.weight", vec![kv, hidden]),
+            ("self_attn.v_proj.weight", vec![kv, hidden]),
+            ("self_attn.o_proj.weight", vec![hidden, q]),
+            ("post_attention_layernorm.weight", vec![hidden]),
+            ("mlp.gate_proj.weight", vec![inner, hidden]),
+            ("mlp.up_proj.weight", vec![inner, hidden]),
+            ("mlp.down_proj.weight", vec![hidden, inner]),
+        ];
+        let vectors: &[_] = match self.config["model_type"].as_str() {
+            Some("qwen3") => &[("self_attn.q_norm.weight", head), ("self_attn.k_norm.weight", head)],
+            Some("qwen2") => {
+                &[("self_attn.q_proj.bias", q), ("self_attn.k_proj.bias", kv), ("self_attn.v_proj.bias", kv)]
+            }
+            _ => &[],
+        };
+        layer.extend(vectors.iter().map(|&(name, length)| (name, vec![length])));
+        let mut shapes =
+            vec![("model.embed_tokens.weight".into(), vec![vocab, hidden]), ("model.norm.weight".into(), vec![hidden])];
+        for index in 0..size("num_hidden_layers").unwrap() {
+            shapes.extend(layer.iter().map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape.clone())));
+        }
+        if self.stores_tied_head || !self.is_tied() {
+            shapes.push(("lm_head.weight".into(), vec![vocab, hidden]));
+        }
+        shapes
+    }
+
+    /// Uniform bf16 values that depend on the seed and the tensor's name alone.
+    fn values(&self, name: &str, shape: &[usize]) -> Vec<u8> {
+        let name = if name == "lm_head.weight" && self.is_tied() { "model.embed_tokens.weight" } else { name };
+        let mean = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
+        let reach = if shape.len() == 1 { 0.35 } else { 0.1 };
+        let stream = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), self.seed);
+        let value = |index: usize| {
+            let bits = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), stream);
+            bf16::from_f32(mean + reach * f32::from(bits as i16) / 32_768.0).to_le_bytes()
+        };
+        (0..shape.iter().product()).flat_map(value).collect()
+    }
+
+    fn tokenizer(&self) -> Value {
+        let numbered = |tokens: Vec<String>| -> Map<_, _> {
+            SPECIAL_TOKENS.map(String::from).into_iter().chain(tokens).zip((0..).map(Value::from)).collect()
+        };
+        let (model, pre_tokenizer, decoder) = if self.byte_level {
+            let merges = [["b", "a"], ["ba", "b"], ["Ġ", "bab"], ["Ġ", "1"], ["Ġ", "2"]];
+            let mut tokens: Vec<String> = ByteLevel::alphabet().into_iter().map(String::from).collect();
+            tokens.sort();
+            tokens.extend(merges.map(|pair| pair.concat()));
+            let bytes =
+                json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+            (json!({"type": "BPE", "vocab": numbered(tokens), "merges": merges}), bytes.clone(), bytes)
+        } else {
+            let numbers = ["1", "$1", "1.", "1.0", "2", "$2", "2.", "2.0"].map(String::from);
+            let vocab = numbered(numbers.into_iter().chain(words()).collect());
+            (
+                json!({"type": "WordLevel", "vocab": vocab, "unk_token": "<unk>"}),
+                json!({"type": "WhitespaceSplit"}),
+                Value::Null,
+            )
+        };
+        let added = SPECIAL_TOKENS.iter().zip(0..).map(|(content, id)| {
+            json!({
+                "id": id, "content": content, "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            })
+        });
+        let with_bos = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+        json!({
+            "version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "normalizer": null,
+            "pre_tokenizer": pre_tokenizer, "decoder": decoder, "model": model,
+            "post_processor": {
+                "type": "TemplateProcessing", "single": with_bos, "pair": with_bos,
+                "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+            },
+        })
+    }
+}
