@@ -1,5 +1,6 @@
 //! The only part of the program that knows the device.
 
+pub mod cpu;
 mod engine;
 mod learner;
 mod setup;

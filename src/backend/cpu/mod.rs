@@ -1,0 +1,105 @@
+//! The CPU back end: candle with autograd, in f32. It runs anywhere, and the CUDA back end is tested against it.
+
+mod engine;
+mod graph;
+mod kv;
+mod learner;
+mod network;
+mod parameters;
+mod plan;
+mod softmax;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::{env, thread};
+
+use anyhow::Result;
+
+use super::{Backend, Device, MemoryPlan, Planned, Setup};
+use crate::model::WeightSource;
+use crate::quant::Format;
+use kv::Pages;
+use learner::Tape;
+use network::Network;
+use state::State;
+
+pub struct Cpu;
+
+impl Cpu {
+    /// Unless this variable is set, candle reads `/proc/cpuinfo` again for every matrix product.
+    ///
+    /// # Safety
+    /// No other thread may be running.
+    pub unsafe fn count_cores_once() {
+        if env::var_os("RAYON_NUM_THREADS").is_none() {
+            let cores = thread::available_parallelism().map_or(1, usize::from);
+            // SAFETY: the caller has no other thread that could be reading the environment.
+            unsafe { env::set_var("RAYON_NUM_THREADS", cores.to_string()) };
+        }
+    }
+}
+
+impl Device for Cpu {
+    fn name(&self) -> String {
+        "cpu".into()
+    }
+
+    fn is_gpu(&self) -> bool {
+        false
+    }
+
+    fn details(&self) -> Vec<String> {
+        vec![format!("{} threads, computing in f32", rayon::current_num_threads())]
+    }
+
+    fn plan(&self, setup: &Setup) -> Result<Planned> {
+        plan::plan(setup, proc_bytes("/proc/meminfo", "MemTotal:"))
+    }
+
+    fn load(&self, setup: &Setup, plan: MemoryPlan, weights: &dyn WeightSource) -> Result<Box<dyn Backend>> {
+        let state = setup.training.map(|_| State::new(setup, weights)).transpose()?;
+        let (engine, learner) = networks(setup, weights)?;
+        let reference = setup.training.is_some_and(|training| training.reference).then(|| learner.clone());
+        let (setup, pages) = (setup.clone(), Pages::new(setup));
+        Ok(Box::new(CpuBackend { setup, plan, engine, learner, reference, state, pages, tape: None }))
+    }
+}
+
+struct CpuBackend {
+    setup: Setup,
+    plan: MemoryPlan,
+    engine: Network,
+    learner: Network,
+    reference: Option<Network>,
+    /// `None` for an engine alone.
+    state: Option<State>,
+    pages: Pages,
+    /// What the last `Pass::Train` left for `backward`.
+    tape: Option<Tape>,
+}
+
+impl Backend for CpuBackend {
+    fn peak_memory_bytes(&self) -> Option<u64> {
+        proc_bytes("/proc/self/status", "VmHWM:")
+    }
+}
+
+/// The engine's network and the learner's, which share their memory unless their weights differ.
+fn networks(setup: &Setup, weights: &dyn WeightSource) -> Result<(Network, Network)> {
+    let engine = Network::new(&setup.config, weights, setup.weights)?;
+    let learner =
+        if has_own_learner(setup) { Network::new(&setup.config, weights, Format::Native)? } else { engine.clone() };
+    Ok((engine, learner))
+}
+
+fn has_own_learner(setup: &Setup) -> bool {
+    setup.weights != Format::Native && setup.training.is_some_and(|training| !training.matched)
+}
+
+/// A figure in kB from one of Linux's status files.
+fn proc_bytes(file: &str, label: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let figure = text.lines().find_map(|line| line.strip_prefix(label))?;
+    Some(figure.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
+}

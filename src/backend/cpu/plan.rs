@@ -1,0 +1,102 @@
+//! Fits a run into the machine's memory. The sizes are estimates, since candle allocates as it goes.
+
+use anyhow::Result;
+
+use super::has_own_learner;
+use super::learner::HEAD_CHUNK_LOGITS;
+use crate::backend::{MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
+use crate::error::bad_input;
+use crate::model::Layout;
+
+const GIB: f64 = (1 << 30) as f64;
+/// More memory than this for KV pages or activations gains a CPU little speed. A fixed amount also gives every
+/// machine with room for it the same plan.
+const WORKING_BYTES: usize = 2 << 30;
+const MICRO_BATCH_TOKENS: usize = 1024;
+pub const DECODE_BATCH: usize = 256;
+pub const PREFILL_TOKENS: usize = 1024;
+
+/// Bytes, by what they grow with.
+struct Costs {
+    fixed: usize,
+    kv_token: usize,
+    kept_row: usize,
+    recomputed_row: usize,
+}
+
+impl Costs {
+    fn new(setup: &Setup) -> Self {
+        let config = &setup.config;
+        let model = Layout::model(config).elements();
+        let (head, answers) =
+            (config.vocab * config.hidden, setup.workload.prompts * setup.workload.answers_per_prompt);
+        let fixed = match setup.training {
+            None => model + 2 * head + answers.min(DECODE_BATCH) * config.vocab,
+            Some(training) => {
+                let copies = [true, has_own_learner(setup), training.reference, training.lora.is_some()];
+                let networks = copies.into_iter().filter(|&held| held).count();
+                let logits = HEAD_CHUNK_LOGITS.min(MICRO_BATCH_TOKENS * config.vocab);
+                networks * model + 4 * setup.trained_layout().elements() + 3 * (head + logits)
+            }
+        };
+        let layer = 7 * config.hidden + 3 * config.qkv_width() + 3 * config.intermediate;
+        let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };
+        Self {
+            fixed: 4 * fixed,
+            kv_token: 4 * 2 * config.layers * config.kv_width(),
+            kept_row: row_bytes(config.layers * layer + config.vocab),
+            recomputed_row: row_bytes(config.layers * config.hidden),
+        }
+    }
+
+    /// KV pages and activations take turns.
+    fn total(&self, plan: MemoryPlan) -> usize {
+        let row = if plan.recompute { self.recomputed_row } else { self.kept_row };
+        let working = plan.kv_tokens.saturating_mul(self.kv_token).max(plan.micro_batch_tokens.saturating_mul(row));
+        self.fixed.saturating_add(working)
+    }
+}
+
+pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
+    let costs = Costs::new(setup);
+    let limit = setup.memory.gib.map(|gib| (gib * GIB) as usize).or(machine_bytes.map(|bytes| bytes as usize));
+    let limit = limit.unwrap_or(usize::MAX);
+    let Workload { prompts, answers_per_prompt, longest_prompt, max_tokens } = setup.workload;
+    let paged = |tokens: usize| tokens.next_multiple_of(PAGE_TOKENS);
+    let prefix = longest_prompt.saturating_sub(1);
+    let (least_rows, least_kv) = (prefix + max_tokens, paged(prefix) + paged(max_tokens));
+    let asked_rows = setup.memory.micro_batch_tokens.map(|rows| rows.max(least_rows));
+    let asked_kv = setup.memory.kv_tokens.map(|tokens| paged(tokens).max(least_kv));
+
+    let still_holds = |plan: &MemoryPlan| {
+        let agrees = |planned, asked: Option<usize>, least| asked.map_or(planned >= least, |asked| planned == asked);
+        agrees(plan.micro_batch_tokens, asked_rows, least_rows)
+            && agrees(plan.kv_tokens, asked_kv, least_kv)
+            && costs.total(*plan) <= limit
+    };
+    let plan = setup.earlier_plan.filter(still_holds).unwrap_or_else(|| {
+        let working = limit.saturating_sub(costs.fixed).min(WORKING_BYTES);
+        let fitting_rows = (working / costs.kept_row.max(1)).min(MICRO_BATCH_TOKENS);
+        let micro_batch_tokens = asked_rows.unwrap_or(fitting_rows.max(least_rows));
+        let all_answers = prompts * (paged(prefix) + answers_per_prompt * paged(max_tokens));
+        let fitting_kv = (working / costs.kv_token / PAGE_TOKENS * PAGE_TOKENS).min(all_answers);
+        let kv_tokens = asked_kv.unwrap_or(fitting_kv.max(least_kv));
+        MemoryPlan {
+            micro_batch_tokens,
+            kv_tokens,
+            recompute: micro_batch_tokens.saturating_mul(costs.kept_row) > working,
+        }
+    });
+
+    let bytes = costs.total(plan);
+    if bytes > limit {
+        let [needed, fixed, limit] = [bytes, costs.fixed, limit].map(|bytes| bytes as f64 / GIB);
+        let source = if setup.memory.gib.is_some() { "`memory.gib` allows" } else { "this machine has" };
+        return Err(bad_input!(
+            "the recipe needs about {needed:.2} GiB on the CPU, {fixed:.2} GiB of it for weights and optimizer, and \
+             {source} {limit:.2} GiB. Set `lora.rank`, take a smaller model, or lower `rollout.max_tokens`, \
+             `memory.micro_batch_tokens` or `memory.kv_tokens`"
+        ));
+    }
+    Ok(Planned { plan, bytes: Some(bytes as u64) })
+}

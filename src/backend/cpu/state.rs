@@ -1,0 +1,134 @@
+//! The f32 weights that training changes, with their gradient and Adam's moments.
+
+use anyhow::{Context, Result};
+use candle_core::{Device, Tensor};
+use rayon::prelude::*;
+
+use super::graph::{add_into, with_values};
+use super::parameters::Parameter;
+use crate::backend::{AdamStep, Lora, Setup, StatePart};
+use crate::model::{Layout, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
+
+/// Elements that one thread takes at a time. It fixes the order of the norm's sum.
+const CHUNK: usize = 1 << 16;
+
+pub struct State {
+    layout: Layout,
+    weights: Vec<f32>,
+    gradient: Vec<f32>,
+    moments: [Vec<f32>; 2],
+    /// With LoRA the arrays above hold the adapter, and these are the model's frozen weights.
+    base: Option<(Lora, Vec<f32>)>,
+}
+
+impl State {
+    pub fn new(setup: &Setup, source: &dyn WeightSource) -> Result<Self> {
+        let (model, layout) = (Layout::model(&setup.config), setup.trained_layout());
+        let mut start = Vec::with_capacity(model.elements());
+        for spec in &model.tensors {
+            start.append(&mut source.tensor(spec)?.to_f32());
+        }
+        let zeros = || vec![0.0; layout.elements()];
+        let (weights, base) = match setup.lora() {
+            Some(lora) => (zeros(), Some((lora, start))),
+            None => (start, None),
+        };
+        Ok(Self { weights, gradient: zeros(), moments: [zeros(), zeros()], base, layout })
+    }
+
+    pub fn part(&mut self, part: StatePart) -> &mut [f32] {
+        match part {
+            StatePart::Weights => &mut self.weights,
+            StatePart::FirstMoment => &mut self.moments[0],
+            StatePart::SecondMoment => &mut self.moments[1],
+        }
+    }
+
+    /// Adds a gradient by a network's parameter. Where that is quantized, this passes straight through the rounding.
+    pub fn accumulate(&mut self, parameter: &Parameter, gradient: &Tensor) -> Result<()> {
+        let Some((lora, _)) = self.base else { return parameter.accumulate(gradient, &mut self.gradient) };
+        let mut first_output = 0;
+        for spec in parameter.specs.iter().filter(|spec| spec.role == Role::Projection) {
+            let by_matrix = gradient.narrow(1, first_output, spec.shape[0])?.contiguous()?.t()?;
+            first_output += spec.shape[0];
+            let [a, b] = factors(&self.layout, spec)?;
+            let tensor =
+                |spec: &TensorSpec| Tensor::from_slice(&self.weights[spec.range()], &spec.shape[..], &Device::Cpu);
+            let (by_a, by_b) = (tensor(b)?.t()?.matmul(&by_matrix)?, by_matrix.matmul(&tensor(a)?.t()?)?);
+            for (factor, by_factor) in [(a, by_a), (b, by_b)] {
+                let scaled = (by_factor * f64::from(lora.alpha / lora.rank as f32))?;
+                with_values(&scaled, |values| add_into(&mut self.gradient[factor.range()], values))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the gradient by each token's row of the embedding, which LoRA leaves frozen.
+    pub fn accumulate_rows(&mut self, embedding: &Parameter, tokens: &[u32], gradient: &Tensor) -> Result<()> {
+        if self.base.is_none() {
+            for (&token, row) in tokens.iter().zip(gradient.to_vec2()?) {
+                add_into(&mut self.gradient[embedding.specs[0].offset + token as usize * row.len()..], &row);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn gradient_norm(&self) -> f64 {
+        let squares = |chunk: &[f32]| chunk.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>();
+        self.gradient.par_chunks(CHUNK).map(squares).collect::<Vec<_>>().iter().sum::<f64>().sqrt()
+    }
+
+    pub fn apply_gradient(&mut self, step: Option<AdamStep>) {
+        if let Some(step) = step {
+            let vectors = self.layout.matrix_elements();
+            for (range, decay) in [(0..vectors, step.weight_decay), (vectors..self.weights.len(), 0.0)] {
+                let [first, second] = self.moments.each_mut().map(|moment| moment[range.clone()].par_chunks_mut(CHUNK));
+                let (weights, gradient) = (&mut self.weights[range.clone()], &self.gradient[range]);
+                (weights.par_chunks_mut(CHUNK), gradient.par_chunks(CHUNK), first, second).into_par_iter().for_each(
+                    |(weights, gradient, first, second)| {
+                        adamw(AdamStep { weight_decay: decay, ..step }, weights, gradient, [first, second]);
+                    },
+                );
+            }
+        }
+        self.gradient.fill(0.0);
+    }
+}
+
+/// The model's current weights, with any adapter merged in.
+impl WeightSource for State {
+    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
+        let bytes = match &self.base {
+            Some((lora, base)) if spec.role == Role::Projection => {
+                let mut merged = base[spec.range()].to_vec();
+                let [a, b] = factors(&self.layout, spec)?.map(|factor| &self.weights[factor.range()]);
+                merge_lora(&mut merged, a, b, lora.rank, lora.alpha / lora.rank as f32);
+                bytemuck::cast_slice::<f32, u8>(&merged).to_vec().into()
+            }
+            Some((_, base)) => bytemuck::cast_slice(&base[spec.range()]).into(),
+            None => bytemuck::cast_slice(&self.weights[spec.range()]).into(),
+        };
+        Ok(Stored { dtype: StoredType::F32, bytes })
+    }
+}
+
+/// A projection's `lora_A` and `lora_B`.
+fn factors<'a>(adapter: &'a Layout, projection: &TensorSpec) -> Result<[&'a TensorSpec; 2]> {
+    let stem = projection.name.trim_end_matches(".weight");
+    let find = |factor| adapter.find(&format!("{stem}.{factor}.weight")).context("the adapter lacks a factor");
+    Ok([find("lora_A")?, find("lora_B")?])
+}
+
+fn adamw(step: AdamStep, weights: &mut [f32], gradient: &[f32], [first, second]: [&mut [f32]; 2]) {
+    let [first_bias, second_bias] = step.betas.map(|beta| 1.0 - beta.powf(step.count as f64));
+    let [first_rate, second_rate] = step.betas.map(|beta| (1.0 - beta) as f32);
+    let [scale, kept, stride, root_bias, eps] =
+        [step.gradient_scale, 1.0 - step.lr * step.weight_decay, step.lr / first_bias, second_bias.sqrt(), step.eps]
+            .map(|value| value as f32);
+    for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second) {
+        let gradient = gradient * scale;
+        *first += first_rate * (gradient - *first);
+        *second += second_rate * (gradient * gradient - *second);
+        *weight = *weight * kept - stride * *first / (second.sqrt() / root_bias + eps);
+    }
+}
