@@ -1,0 +1,43 @@
+//! `grpo score`: the math reward of answers in a file.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::data::{self, Cell, excerpt};
+use crate::error::bad_input;
+use crate::reward::{Reference, leaves_think_open};
+
+/// Print the math reward, 0 or 1, of each answer in a file
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  echo '{\"completion\": \"So 3/4.\", \"answer\": 0.75}' > answers.jsonl\n  grpo score answers.jsonl")]
+pub struct Args {
+    /// JSON Lines of {"completion", "answer"}, optionally with "prompt" and "truncated" as in samples.jsonl
+    file: PathBuf,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let file = args.file.display();
+    let mut rewards = String::new();
+    for row in data::read_json(&args.file).map_err(|fault| bad_input!("{file}: {fault}"))? {
+        let right = is_right(&row.cells).map_err(|fault| bad_input!("{file}: {}: {fault}", row.place))?;
+        rewards += if right { "1\n" } else { "0\n" };
+    }
+    Ok(std::io::stdout().write_all(rewards.as_bytes())?)
+}
+
+fn is_right(row: &Cell) -> Result<bool, String> {
+    let text = |name| match row.field(name)? {
+        Some(cell) => cell.as_text().ok_or_else(|| format!("`{name}` must be one string or number")),
+        None => Err(format!("it has no `{name}`")),
+    };
+    let (completion, answer) = (text("completion")?, text("answer")?);
+    let reference = Reference::read(answer).map_err(|fault| format!("the answer {} {fault}", excerpt(answer)))?;
+    let truncated = match row.field("truncated")? {
+        None | Some(Cell::Null) => false,
+        Some(Cell::Bool(truncated)) => *truncated,
+        Some(_) => return Err("`truncated` must be true or false".to_owned()),
+    };
+    Ok(reference.accepts(completion, text("prompt").is_ok_and(leaves_think_open), truncated))
+}

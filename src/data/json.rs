@@ -1,0 +1,32 @@
+//! JSON Lines and JSON arrays. The content tells which, since people save both under either extension.
+
+use serde_json::value::RawValue;
+
+use super::cell::Cell;
+use super::source::{LineCounter, Place, Row, check_size};
+
+pub fn rows(text: &str) -> Result<Vec<Row>, String> {
+    let mut rows = Vec::new();
+    let mut lines = LineCounter::new(text);
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    loop {
+        let place = lines.at(values.byte_offset());
+        let invalid = |error: serde_json::Error| format!("{place} is not valid JSON: {error}");
+        let Some(value) = values.next().transpose().map_err(invalid)? else { return Ok(rows) };
+        if value.get().starts_with('[') {
+            for item in serde_json::from_str::<Vec<&RawValue>>(value.get()).map_err(invalid)? {
+                rows.push(row(item, Place::Row(rows.len() + 1))?);
+            }
+        } else {
+            rows.push(row(value, place)?);
+        }
+    }
+}
+
+fn row(json: &RawValue, place: Place) -> Result<Row, String> {
+    check_size(place, json.get().len())?;
+    match Cell::from_json(json).map_err(|fault| format!("{place}: {fault}"))? {
+        cells @ Cell::Record(_) => Ok(Row { place, cells }),
+        _ => Err(format!(r#"{place} is not a JSON object such as {{"question": "...", "answer": "..."}}"#)),
+    }
+}

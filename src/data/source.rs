@@ -1,0 +1,117 @@
+//! Finds a data file and reads its rows, by the format that its name gives.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::cell::Cell;
+use super::{json, parquet, table};
+use crate::error::bad_input;
+use crate::hub;
+
+const BUILTIN: [(&str, &str); 2] = [
+    ("builtin:sums/train", include_str!("../../data/sums/train.jsonl")),
+    ("builtin:sums/test", include_str!("../../data/sums/test.jsonl")),
+];
+const MAX_ROW_BYTES: usize = 16 << 20;
+
+pub struct Row {
+    pub place: Place,
+    /// Always a record.
+    pub cells: Cell,
+}
+
+/// Where a person finds the row, counting from 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Line(usize),
+    Row(usize),
+}
+
+pub struct Rows {
+    pub rows: Vec<Row>,
+    /// Set for CSV and TSV, whose cells a spreadsheet may have rewritten.
+    pub separator: Option<u8>,
+}
+
+/// Whether `source` is a path on disk, and so relative to the recipe.
+pub fn is_local(source: &str) -> bool {
+    !source.starts_with("builtin:") && !source.contains("://")
+}
+
+/// `header_fit` counts the wanted columns in a row of names, to tell a table's header from the titles above it.
+pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows> {
+    let named = |fault: String| bad_input!("{source}: {fault}");
+    let plain = |rows| Rows { rows, separator: None };
+    if source.starts_with("builtin:") {
+        let (_, text) = BUILTIN
+            .iter()
+            .find(|(name, _)| *name == source)
+            .ok_or_else(|| named(format!("the built-in data are {} and {}", BUILTIN[0].0, BUILTIN[1].0)))?;
+        return json::rows(text).map(plain).map_err(named);
+    }
+    let extension = Path::new(source).extension().unwrap_or_default().to_ascii_lowercase();
+    let path = || {
+        Ok::<_, anyhow::Error>(if is_local(source) { PathBuf::from(source) } else { hub::dataset_file(source)?.path })
+    };
+    match extension.to_str() {
+        Some("jsonl" | "ndjson" | "json") => read_json(&path()?).map(plain),
+        Some("csv" | "tsv" | "txt") => read_text(&path()?).and_then(|text| table::rows(&text, header_fit)),
+        Some("parquet") => parquet::rows(&path()?).map(plain),
+        _ => Err("name one file that ends in .jsonl, .json, .parquet, .csv or .tsv".to_owned()),
+    }
+    .map_err(named)
+}
+
+pub fn read_json(path: &Path) -> Result<Vec<Row>, String> {
+    json::rows(&read_text(path)?)
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (text, _, true) => {
+            let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
+            Err(format!("line {line} is not UTF-8; save the file with that encoding"))
+        }
+    }
+}
+
+pub fn check_size(place: Place, bytes: usize) -> Result<(), String> {
+    if bytes > MAX_ROW_BYTES {
+        return Err(format!("{place} has {bytes} bytes; a row may have {} MiB", MAX_ROW_BYTES >> 20));
+    }
+    Ok(())
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(formatter, "line {line}"),
+            Self::Row(row) => write!(formatter, "row {row}"),
+        }
+    }
+}
+
+/// Turns rising byte offsets into line numbers.
+pub struct LineCounter<'text> {
+    text: &'text [u8],
+    offset: usize,
+    line: usize,
+}
+
+impl<'text> LineCounter<'text> {
+    pub fn new(text: &'text str) -> Self {
+        Self { text: text.as_bytes(), offset: 0, line: 1 }
+    }
+
+    /// The line of the first visible character from `offset` on.
+    pub fn at(&mut self, offset: usize) -> Place {
+        let start = self.text.len() - self.text[offset..].trim_ascii_start().len();
+        self.line += self.text[self.offset..start].iter().filter(|&&byte| byte == b'\n').count();
+        self.offset = start;
+        Place::Line(self.line)
+    }
+}

@@ -1,0 +1,112 @@
+//! What an answer is worth.
+
+mod command;
+mod math;
+mod settings;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use regex::Regex;
+
+pub use math::{Reference, leaves_think_open};
+pub use settings::{Needs, RewardKind, RewardSettings};
+
+use crate::data::Problem;
+use crate::error::bad_input;
+use command::Program;
+
+const DEFAULT_TIMEOUT_S: f64 = 600.0;
+
+/// One sampled answer to a problem.
+#[derive(Clone, Copy)]
+pub struct Attempt<'step> {
+    pub problem: &'step Problem,
+    pub completion: &'step str,
+    pub tokens: usize,
+    /// Whether it ran into `max_tokens`.
+    pub truncated: bool,
+}
+
+pub struct Rewards {
+    names: Vec<String>,
+    weights: Vec<f64>,
+    scorers: Vec<Scorer>,
+}
+
+impl Rewards {
+    /// Starts any reward programs, in `folder`. They end when this is dropped.
+    pub fn start(settings: &[RewardSettings], max_tokens: usize, folder: &Path) -> Result<Self> {
+        let mut names: Vec<String> = Vec::new();
+        for (index, reward) in settings.iter().enumerate() {
+            let earlier = settings[..index].iter().filter(|other| other.name.is_none() && other.kind == reward.kind);
+            let name = reward.name.clone().unwrap_or_else(|| match earlier.count() {
+                0 => reward.kind.name().to_owned(),
+                count => format!("{}_{}", reward.kind.name(), count + 1),
+            });
+            if names.contains(&name) {
+                return Err(bad_input!("two rewards have the reward.name {name:?}"));
+            }
+            names.push(name);
+        }
+        let scorers = settings.iter().map(|reward| Scorer::start(reward, max_tokens, folder)).collect::<Result<_>>()?;
+        Ok(Self { names, weights: settings.iter().map(|reward| reward.weight).collect(), scorers })
+    }
+
+    /// One for each reward, all different.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn weights(&self) -> &[f64] {
+        &self.weights
+    }
+
+    /// For each reward, one unweighted value an attempt.
+    pub fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<Vec<f64>>> {
+        self.scorers.iter_mut().map(|scorer| scorer.score(attempts)).collect()
+    }
+}
+
+enum Scorer {
+    Math,
+    Regex(Regex),
+    Length { soft_limit: usize, max_tokens: usize },
+    Command(Program),
+}
+
+impl Scorer {
+    fn start(reward: &RewardSettings, max_tokens: usize, folder: &Path) -> Result<Self> {
+        reward.validate(max_tokens)?;
+        Ok(match reward.kind {
+            RewardKind::Math => Self::Math,
+            RewardKind::Regex => Self::Regex(settings::compile(reward.pattern.as_deref().unwrap_or_default())?),
+            RewardKind::Length => Self::Length { soft_limit: reward.soft_limit.unwrap_or_default(), max_tokens },
+            RewardKind::Command => {
+                let timeout = Duration::from_secs_f64(reward.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S));
+                Self::Command(Program::start(reward.command.as_deref().unwrap_or_default(), folder, timeout)?)
+            }
+        })
+    }
+
+    fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<f64>> {
+        match self {
+            Self::Math => attempts.iter().map(math_reward).collect(),
+            Self::Regex(pattern) => {
+                Ok(attempts.iter().map(|attempt| f64::from(pattern.is_match(attempt.completion))).collect())
+            }
+            Self::Length { soft_limit, max_tokens } => {
+                let (limit, end) = (*soft_limit as f64, *max_tokens as f64);
+                Ok(attempts.iter().map(|attempt| ((limit - attempt.tokens as f64) / (end - limit)).min(0.0)).collect())
+            }
+            Self::Command(program) => program.score(attempts),
+        }
+    }
+}
+
+fn math_reward(attempt: &Attempt) -> Result<f64> {
+    let reference = attempt.problem.reference.as_ref().context("the math reward needs a reference answer")?;
+    let thinking = leaves_think_open(&attempt.problem.prompt);
+    Ok(f64::from(reference.accepts(attempt.completion, thinking, attempt.truncated)))
+}
