@@ -3,6 +3,7 @@
 mod backend;
 mod data;
 mod error;
+mod gguf;
 mod hub;
 mod model;
 mod quant;

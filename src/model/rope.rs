@@ -48,7 +48,11 @@ impl Rope {
         Ok(Self { theta, scaling })
     }
 
-    pub(super) fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+    pub fn unscaled(self) -> Self {
+        Self { scaling: None, ..self }
+    }
+
+    pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
         let plain = (0..head_dim / 2).map(|pair| self.theta.powf(-2.0 * pair as f64 / head_dim as f64));
         plain.map(|frequency| self.scaling.map_or(frequency, |scaling| scaling.apply(frequency)) as f32).collect()
     }

@@ -73,7 +73,7 @@ pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, wei
 }
 
 /// The file takes its name only once it is complete and synced.
-fn write_whole(to: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+pub fn write_whole(to: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         let folder = to.parent().unwrap_or(Path::new("."));
         let mut partial = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
