@@ -1,17 +1,38 @@
 //! Reinforcement learning for language models on one GPU.
 
 mod backend;
+mod cli;
+mod console;
 mod data;
 mod error;
 mod gguf;
 mod hub;
+mod interrupt;
 mod model;
 mod quant;
 mod random;
+mod recipe;
 mod reward;
 mod rollout;
+mod run;
 #[cfg(test)]
 #[path = "../tests/common/tiny_model.rs"]
 pub mod tiny_model;
+mod train;
 
-fn main() {}
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let launched = Instant::now();
+    let Err(error) = cli::Cli::parse().run(launched) else { return ExitCode::SUCCESS };
+    if let Some(interrupted) = error.downcast_ref::<interrupt::Interrupted>() {
+        console::note(interrupted);
+        return interrupted.exit_code().into();
+    }
+    console::note(format_args!("error: {error:#}"));
+    let is_bad_input = error.is::<error::BadInput>() || error.chain().any(|cause| cause.is::<error::BadInput>());
+    ExitCode::from(if is_bad_input { 2 } else { 1 })
+}

@@ -1,5 +1,6 @@
 //! The only part of the program that knows the device.
 
+mod choose;
 pub mod cpu;
 mod engine;
 mod learner;
@@ -7,6 +8,7 @@ mod setup;
 
 use anyhow::Result;
 
+pub use choose::{open, open_beside, plan_aloud};
 pub use engine::{Burst, Capacity, Engine, PAGE_TOKENS, Prefix, Row, Sampled, Sampling};
 pub use learner::{AdamStep, Learner, PackedGroup, Pass, Scores, StatePart};
 pub use setup::{KvFormat, Lora, MemoryLimits, MemoryPlan, Precision, Setup, Training, Workload};

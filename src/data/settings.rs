@@ -41,11 +41,6 @@ impl Default for DataSettings {
 
 impl DataSettings {
     pub fn validate(&self) -> Result<()> {
-        if self.train.is_empty() {
-            return Err(bad_input!(
-                "data.train is required: a file, hf://datasets/OWNER/NAME/FILE or builtin:sums/train"
-            ));
-        }
         if self.max_prompt_tokens == 0 {
             return Err(bad_input!("data.max_prompt_tokens must be at least 1"));
         }

@@ -36,6 +36,11 @@ kind = "regex"
 pattern = '^[bdf]'
 "#;
 
+/// `GRPO_BINARY` names the program where the tests run on another machine than the one that built them.
+pub fn binary() -> PathBuf {
+    std::path::absolute(std::env::var_os("GRPO_BINARY").unwrap_or(env!("CARGO_BIN_EXE_grpo").into())).unwrap()
+}
+
 /// A temporary working directory that holds `model/`, `train.jsonl` (20 rows), `test.jsonl` (6) and `recipe.toml`.
 pub struct Project {
     folder: TempDir,
@@ -74,7 +79,7 @@ impl Project {
 
     /// `grpo` in this folder, cut off from the hub and its cache.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_grpo"));
+        let mut command = Command::new(binary());
         command.args(arguments).current_dir(self.folder.path());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub")).env_remove("HF_HUB_CACHE");
         command

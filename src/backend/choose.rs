@@ -1,0 +1,55 @@
+//! Opens the device that a recipe asks for.
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+
+use super::cpu::Cpu;
+use super::{Device, MemoryPlan, Planned, Setup};
+use crate::console;
+use crate::error::bad_input;
+use crate::recipe::DeviceChoice;
+
+pub fn open(choice: DeviceChoice) -> Result<Box<dyn Device>> {
+    match choice {
+        DeviceChoice::Cpu => Ok(Box::new(Cpu)),
+        DeviceChoice::Auto => Ok(find_card(0)?.unwrap_or_else(|| Box::new(Cpu))),
+        DeviceChoice::Cuda(ordinal) => find_card(ordinal)?.ok_or_else(|| {
+            bad_input!("`device` asks for CUDA card {ordinal}, but there is no NVIDIA driver or no such card")
+        }),
+    }
+}
+
+fn find_card(_ordinal: usize) -> Result<Option<Box<dyn Device>>> {
+    Ok(None)
+}
+
+/// Starting CUDA takes about a second, so `work` runs meanwhile. A device that is `ready` is used as it is.
+pub fn open_beside<T: Send>(
+    choice: DeviceChoice,
+    ready: Option<Box<dyn Device>>,
+    work: impl FnOnce() -> T + Send,
+) -> (Result<Box<dyn Device>>, T) {
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(work);
+        let device = ready.map_or_else(|| open(choice), Ok);
+        (device, worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+/// Plans, and tells the user the device and the plan.
+pub fn plan_aloud(device: &dyn Device, setup: &Setup) -> Result<MemoryPlan> {
+    console::note(format!("Device: {}", device.name()));
+    let planned = device.plan(setup)?;
+    console::note(format!("Memory plan: {planned}"));
+    Ok(planned.plan)
+}
+
+impl std::fmt::Display for Planned {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let MemoryPlan { micro_batch_tokens, kv_tokens, recompute } = self.plan;
+        let activations = if recompute { "recomputed" } else { "kept" };
+        write!(formatter, "micro-batches of {micro_batch_tokens} tokens, activations {activations}, ")?;
+        write!(formatter, "a KV pool of {kv_tokens} tokens")?;
+        self.bytes.map_or(Ok(()), |bytes| write!(formatter, ", {} in all", HumanBytes(bytes)))
+    }
+}

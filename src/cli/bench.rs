@@ -1,0 +1,95 @@
+//! `grpo bench`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Map, Value};
+
+use super::Overrides;
+use crate::error::bad_input;
+use crate::interrupt::Interrupt;
+use crate::model::{Config, RandomWeights};
+use crate::recipe::{Recipe, Source};
+use crate::train::{Progress, State, Trace, Trainer, start_adapter};
+use crate::{backend, console};
+
+const EXAMPLES: &str = "\
+Examples:
+  grpo bench --config bench/qwen3-0.6b.json --trace bench/gsm8k-step.json
+  grpo bench --config bench/qwen3-4b.json --trace bench/gsm8k-step.json --set lora.rank=16 --set memory.gib=24";
+
+/// Time the real training step on random weights, with answer lengths and rewards from a trace
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Bench {
+    /// A model's config.json
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// One step's prompt lengths, answer lengths and rewards
+    #[arg(long, value_name = "FILE")]
+    trace: PathBuf,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// Steps to run. The first is left out of the medians, unless it is the only one
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+    steps: u32,
+}
+
+impl Bench {
+    pub fn run(self, launched: Instant) -> Result<()> {
+        let (config, trace) = (Config::read(&self.config)?, Trace::read(&self.trace)?);
+        let recipe = &self.recipe(&trace)?;
+        recipe.warnings().iter().for_each(console::warn);
+        let device = backend::open(recipe.device)?;
+        let setup = recipe.setup(&config, trace.longest_prompt());
+        let plan = backend::plan_aloud(&*device, &setup)?;
+        let mut backend = device.load(&setup, plan, &RandomWeights { seed: recipe.seed, deviation: 0.02 })?;
+        if recipe.lora.is_some() {
+            start_adapter(&mut *backend, &setup.trained_layout(), recipe.seed)?;
+        }
+        let (micro_batch_tokens, interrupt) = (plan.micro_batch_tokens, Interrupt::listen()?);
+        let mut trainer = Trainer { recipe, backend, micro_batch_tokens, interrupt, state: State::default() };
+        let mut task = trace.replay(recipe, config.vocab);
+        console::note(format!("Launch to first rollout: {:.2} s", launched.elapsed().as_secs_f64()));
+
+        let (progress, mut steps) = (Progress::new(0, recipe.steps), Vec::new());
+        for _ in 0..recipe.steps {
+            let (_, metrics) = trainer.step(&mut task, &progress)?;
+            progress.finish_step(&metrics);
+            steps.push(serde_json::to_value(metrics)?);
+        }
+        drop(progress);
+        let measured = &steps[usize::from(steps.len() > 1)..];
+        let mut line = Map::from_iter([("gpu".into(), device.is_gpu().then(|| device.name()).into())]);
+        let keys = measured[0].as_object().into_iter().flat_map(Map::keys);
+        line.extend(
+            keys.filter(|&key| key != "step" && key != "timestamp").map(|key| (key.clone(), median(measured, key))),
+        );
+        console::result(Value::Object(line))
+    }
+
+    fn recipe(&self, trace: &Trace) -> Result<Recipe> {
+        let mut assignments = self.overrides.set.clone();
+        for (key, value) in trace.settings().into_iter().chain([("steps", self.steps as usize)]) {
+            if assignments.iter().any(|assignment| assignment.split('=').next().map(str::trim) == Some(key)) {
+                return Err(bad_input!("--set cannot change `{key}` here: the trace and --steps decide the work"));
+            }
+            assignments.push(format!("{key}={value}"));
+        }
+        Source::Defaults.load(&assignments)
+    }
+}
+
+/// A value that is missing from any step stays missing, so that a gradient that was not finite shows.
+fn median(steps: &[Value], key: &str) -> Value {
+    let mut values: Vec<&Value> = steps.iter().map(|step| &step[key]).collect();
+    if values.iter().any(|value| value.is_null()) {
+        return Value::Null;
+    }
+    let number = |value: &Value| value.as_f64().unwrap_or_default();
+    values.sort_by(|a, b| number(a).total_cmp(&number(b)));
+    let (low, high) = (values[(values.len() - 1) / 2], values[values.len() / 2]);
+    if low.is_f64() { number(low).midpoint(number(high)).into() } else { high.clone() }
+}

@@ -1,0 +1,74 @@
+//! `grpo train`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::Overrides;
+use crate::error::bad_input;
+use crate::recipe::{Builtin, Source};
+use crate::run::{self, Launch, RunFolder};
+use crate::{backend, console};
+
+const EXAMPLES: &str = "\
+Examples:
+  grpo train
+  grpo train --recipe gsm8k --set rollout.weights=q4_k --out runs/q4
+  grpo train --recipe mine.toml --resume     (the same line starts a job and continues it)
+  grpo train --out runs/q4 --resume --set steps=400";
+
+/// Train a model
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Train {
+    /// A recipe file, or the name of a built-in recipe [default: sums on a GPU, sums-cpu without one]
+    #[arg(long)]
+    recipe: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+    /// The run folder [default: runs/<recipe name>]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Continue from the newest sound checkpoint, or start if there is none
+    #[arg(long)]
+    resume: bool,
+    /// Resume even though the recipe, the data or the starting weights have changed
+    #[arg(long, requires = "resume")]
+    allow_changes: bool,
+}
+
+impl Train {
+    pub fn run(self, launched: Instant) -> Result<()> {
+        let (mut device, mut reason) = (None, "");
+        let (mut source, folder) = match (&self.recipe, &self.out) {
+            (Some(name), _) => Source::find(name).map(|source| self.with_folder(source))?,
+            (None, Some(out)) if self.resume => (Source::Defaults, RunFolder::at(out)),
+            (None, _) => {
+                let choice = Source::Builtin(Builtin::SUMS).load(&self.overrides.set)?.device;
+                let on_gpu = device.insert(backend::open(choice)?).is_gpu();
+                reason = if on_gpu { ", the default on a GPU" } else { ", the default without a GPU" };
+                self.with_folder(Source::Builtin(if on_gpu { Builtin::SUMS } else { Builtin::SUMS_CPU }))
+            }
+        };
+        if self.resume && self.recipe.is_none() {
+            if !folder.holds_run() || !folder.recipe().exists() {
+                return Err(bad_input!("{} holds no run to resume: add --recipe to start one", folder.path.display()));
+            }
+            // The stored recipe may name another device.
+            (source, device, reason) = (Source::File(folder.recipe()), None, ", stored with the run");
+        }
+        console::note(format!("Using {source}{reason}"));
+        let recipe = source.load(&self.overrides.set)?;
+        run::train(
+            &recipe,
+            Launch { folder, resume: self.resume, allow_changes: self.allow_changes, device, at: launched },
+        )
+    }
+
+    fn with_folder(&self, source: Source) -> (Source, RunFolder) {
+        let folder = RunFolder::at(&self.out.clone().unwrap_or_else(|| source.run_folder()));
+        (source, folder)
+    }
+}

@@ -1,0 +1,139 @@
+//! Dotted keys: which exist, and how `--set` reaches them.
+
+use anyhow::Result;
+use serde::de::{self, DeserializeOwned, Visitor};
+use toml::{Table, Value};
+
+use super::settings::*;
+use crate::backend::MemoryLimits;
+use crate::data::DataSettings;
+use crate::error::bad_input;
+use crate::reward::RewardSettings;
+
+/// Every table's name and keys, the top level first.
+fn tables() -> [(&'static str, &'static [&'static str]); 12] {
+    [
+        ("", fields::<Recipe>()),
+        ("memory", fields::<MemoryLimits>()),
+        ("model", fields::<ModelSettings>()),
+        ("lora", fields::<LoraSettings>()),
+        ("data", fields::<DataSettings>()),
+        ("rollout", fields::<RolloutSettings>()),
+        ("reward", fields::<RewardSettings>()),
+        ("loss", fields::<LossSettings>()),
+        ("optimizer", fields::<OptimizerSettings>()),
+        ("eval", fields::<EvalSettings>()),
+        ("checkpoint", fields::<CheckpointSettings>()),
+        ("log", fields::<LogSettings>()),
+    ]
+}
+
+/// The fields that a struct asks serde for, so that the list of keys cannot fall behind the structs.
+fn fields<T: DeserializeOwned>() -> &'static [&'static str] {
+    struct Listener<'a>(&'a mut &'static [&'static str]);
+
+    impl<'de> de::Deserializer<'de> for Listener<'_> {
+        type Error = de::value::Error;
+
+        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+            Err(de::Error::custom("there is no input"))
+        }
+
+        fn deserialize_struct<V: Visitor<'de>>(
+            self,
+            _: &'static str,
+            fields: &'static [&'static str],
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
+            *self.0 = fields;
+            self.deserialize_any(visitor)
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit unit_struct
+            newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+        }
+    }
+
+    let mut fields: &[&str] = &[];
+    let _ = T::deserialize(Listener(&mut fields));
+    fields
+}
+
+fn join(table: &str, key: &str) -> String {
+    if table.is_empty() { key.into() } else { format!("{table}.{key}") }
+}
+
+/// Every key and table name.
+pub fn known() -> Vec<String> {
+    tables().into_iter().flat_map(|(table, keys)| keys.iter().map(move |key| join(table, key))).collect()
+}
+
+/// Every value that is not a table, by its dotted key. Rewards are `reward.0.kind` and so on.
+pub fn leaves(table: &mut Table) -> Vec<(String, &mut Value)> {
+    fn walk<'a>(key: String, value: &'a mut Value, found: &mut Vec<(String, &'a mut Value)>) {
+        let holds_tables = value.as_array().is_some_and(|items| items.iter().any(Value::is_table));
+        if !holds_tables && !value.is_table() {
+            found.push((key, value));
+        } else if let Value::Table(table) = value {
+            table.iter_mut().for_each(|(name, value)| walk(join(&key, name), value, found));
+        } else if let Value::Array(items) = value {
+            (0..).zip(items).for_each(|(index, value)| walk(format!("{key}.{index}"), value, found));
+        }
+    }
+    let mut found = Vec::new();
+    table.iter_mut().for_each(|(name, value)| walk(name.clone(), value, &mut found));
+    found
+}
+
+/// Refuses a key that no recipe has, and names the nearest that one does.
+pub fn check_known(table: &mut Table) -> Result<()> {
+    let (known, names) = (known(), Vec::from_iter(table.keys().cloned()));
+    let without_index =
+        |key: &str| key.split('.').filter(|part| part.parse::<usize>().is_err()).collect::<Vec<_>>().join(".");
+    let keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
+    for key in keys.filter(|key| !known.contains(key)).take(1) {
+        return Err(bad_input!("unknown key `{key}`; the nearest known key is `{}`", nearest(&key, &known)));
+    }
+    Ok(())
+}
+
+/// The last part counts most, which also finds a key that stands in the wrong table.
+fn nearest<'a>(key: &str, known: &'a [String]) -> &'a str {
+    let key = key.to_lowercase().replace("learning_rate", "lr");
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+    let likeness = |other: &str| {
+        strsim::normalized_damerau_levenshtein(&key, other) + 2.0 * strsim::jaro_winkler(&last(&key), &last(other))
+    };
+    known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
+}
+
+/// Applies `key=value`, where the value is TOML or else a plain string.
+pub fn set(recipe: &mut Table, assignment: &str) -> Result<()> {
+    let (key, text) = assignment.split_once('=').ok_or_else(|| bad_input!("expected KEY=VALUE, as in steps=10"))?;
+    let value = text.trim().parse().unwrap_or_else(|_| Value::String(text.into()));
+    let (table, name) = match *key.split('.').map(str::trim).collect::<Vec<_>>() {
+        ["reward", name] => (reward(recipe, None)?, name),
+        ["reward", index, name] if index.parse::<usize>().is_ok() => (reward(recipe, index.parse().ok())?, name),
+        [table, name] => {
+            let entry = recipe.entry(table).or_insert_with(|| Table::new().into());
+            (entry.as_table_mut().ok_or_else(|| bad_input!("`{table}` is not a table"))?, name)
+        }
+        _ => (recipe, key.trim()),
+    };
+    table.insert(name.into(), value);
+    Ok(())
+}
+
+/// The recipe's only reward, or the one at `index`. The index after the last adds one.
+fn reward(recipe: &mut Table, index: Option<usize>) -> Result<&mut Table> {
+    let default = Value::try_from([RewardSettings::default()])?;
+    let not_a_list = || bad_input!("`reward` must be a list of tables, each headed [[reward]]");
+    let rewards = recipe.entry("reward").or_insert(default).as_array_mut().ok_or_else(not_a_list)?;
+    let count = rewards.len();
+    let index = index.or((count <= 1).then_some(0)).filter(|&index| index <= count).ok_or_else(|| {
+        bad_input!("the recipe has {count} rewards: say which, counting from 0, as in reward.0.weight")
+    })?;
+    rewards.resize(count.max(index + 1), Table::new().into());
+    rewards[index].as_table_mut().ok_or_else(not_a_list)
+}

@@ -1,0 +1,14 @@
+//! The recipe: parsed, overridden and validated once, then only read.
+
+mod builtin;
+mod changes;
+mod keys;
+mod settings;
+mod source;
+#[cfg(test)]
+mod tests;
+mod validate;
+
+pub use builtin::Builtin;
+pub use settings::{DeviceChoice, LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
+pub use source::Source;

@@ -1,0 +1,335 @@
+//! Every key of a recipe, with its default. A default that follows from other keys is an `Option` and a method.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::{KvFormat, Lora, MemoryLimits, Precision, Setup, Training, Workload};
+use crate::data::DataSettings;
+use crate::model::{Config, StoredType};
+use crate::quant::Format;
+use crate::reward::RewardSettings;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recipe {
+    pub seed: u64,
+    pub steps: u64,
+    pub device: DeviceChoice,
+    /// Where `command` rewards start: the recipe's folder, written out so that a run's copy of the recipe keeps it.
+    pub reward_folder: Option<PathBuf>,
+    pub memory: MemoryLimits,
+    pub model: ModelSettings,
+    pub lora: Option<LoraSettings>,
+    pub data: DataSettings,
+    pub rollout: RolloutSettings,
+    pub reward: Vec<RewardSettings>,
+    pub loss: LossSettings,
+    pub optimizer: OptimizerSettings,
+    pub eval: EvalSettings,
+    pub checkpoint: CheckpointSettings,
+    pub log: LogSettings,
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        Self {
+            seed: 1234,
+            steps: 200,
+            device: DeviceChoice::Auto,
+            reward_folder: None,
+            memory: MemoryLimits::default(),
+            model: ModelSettings::default(),
+            lora: None,
+            data: DataSettings::default(),
+            rollout: RolloutSettings::default(),
+            reward: vec![RewardSettings::default()],
+            loss: LossSettings::default(),
+            optimizer: OptimizerSettings::default(),
+            eval: EvalSettings::default(),
+            checkpoint: CheckpointSettings::default(),
+            log: LogSettings::default(),
+        }
+    }
+}
+
+impl Recipe {
+    pub fn lora(&self) -> Option<Lora> {
+        self.lora.map(|lora| Lora { rank: lora.rank, alpha: lora.alpha.unwrap_or(2.0 * lora.rank as f64) as f32 })
+    }
+
+    /// The type that models are written in, unless the user asks for another.
+    pub fn stored_type(&self) -> StoredType {
+        match self.model.precision {
+            Precision::Bf16 => StoredType::Bf16,
+            Precision::Fp16 => StoredType::F16,
+        }
+    }
+
+    /// What a back end needs to train this recipe.
+    pub fn setup(&self, config: &Config, longest_prompt: usize) -> Setup {
+        let rollout = &self.rollout;
+        Setup {
+            config: config.clone(),
+            precision: self.model.precision,
+            weights: rollout.weights,
+            kv: rollout.kv,
+            max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
+            training: Some(Training { matched: rollout.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
+            workload: Workload {
+                prompts: rollout.prompts,
+                answers_per_prompt: rollout.answers,
+                longest_prompt,
+                max_tokens: rollout.max_tokens,
+            },
+            memory: self.memory,
+            earlier_plan: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum DeviceChoice {
+    /// The first card, or the CPU where there is none.
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl TryFrom<String> for DeviceChoice {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
+                .ok_or_else(|| format!("unknown device `{name}`, expected auto, cpu, cuda or cuda:N")),
+        }
+    }
+}
+
+impl From<DeviceChoice> for String {
+    fn from(choice: DeviceChoice) -> Self {
+        match choice {
+            DeviceChoice::Auto => "auto".into(),
+            DeviceChoice::Cpu => "cpu".into(),
+            DeviceChoice::Cuda(0) => "cuda".into(),
+            DeviceChoice::Cuda(ordinal) => format!("cuda:{ordinal}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelSettings {
+    pub name: String,
+    pub precision: Precision,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LoraSettings {
+    pub rank: usize,
+    pub alpha: Option<f64>,
+}
+
+impl Default for LoraSettings {
+    fn default() -> Self {
+        Self { rank: 16, alpha: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RolloutSettings {
+    pub prompts: usize,
+    pub answers: usize,
+    pub max_tokens: usize,
+    pub temperature: f64,
+    pub stop: Vec<String>,
+    pub weights: Format,
+    pub matched: Option<bool>,
+    pub kv: KvFormat,
+    pub graphs: bool,
+    pub max_graph_batch: usize,
+    pub refill: usize,
+}
+
+impl Default for RolloutSettings {
+    fn default() -> Self {
+        Self {
+            prompts: 32,
+            answers: 8,
+            max_tokens: 1024,
+            temperature: 1.0,
+            stop: Vec::new(),
+            weights: Format::Native,
+            matched: None,
+            kv: KvFormat::Native,
+            graphs: true,
+            max_graph_batch: 256,
+            refill: 0,
+        }
+    }
+}
+
+impl RolloutSettings {
+    /// Below 6 bits the engine strays further from the trainer than a capped importance weight can correct.
+    pub fn needs_matching(&self) -> bool {
+        self.weights.bits() < 6
+    }
+
+    pub fn matched(&self) -> bool {
+        self.weights != Format::Native && self.matched.unwrap_or(self.needs_matching())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossKind {
+    #[default]
+    Dapo,
+    Grpo,
+    DrGrpo,
+    Gspo,
+    Cispo,
+}
+
+impl fmt::Display for LossKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// Whose standard deviation divides an advantage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scale {
+    Group,
+    Batch,
+    None,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LossSettings {
+    pub kind: LossKind,
+    pub clip_low: Option<f64>,
+    pub clip_high: Option<f64>,
+    pub kl: f64,
+    pub scale: Option<Scale>,
+    pub mismatch_cap: f64,
+    pub mask_truncated: bool,
+    pub updates: usize,
+}
+
+impl Default for LossSettings {
+    fn default() -> Self {
+        Self {
+            kind: LossKind::Dapo,
+            clip_low: None,
+            clip_high: None,
+            kl: 0.0,
+            scale: None,
+            mismatch_cap: 2.0,
+            mask_truncated: false,
+            updates: 1,
+        }
+    }
+}
+
+impl LossSettings {
+    pub fn clip_low(&self) -> f64 {
+        self.clip_low.unwrap_or(if self.kind == LossKind::Gspo { 3e-4 } else { 0.2 })
+    }
+
+    pub fn clip_high(&self) -> f64 {
+        self.clip_high.unwrap_or(match self.kind {
+            LossKind::Gspo => 4e-4,
+            LossKind::Cispo => 4.0,
+            _ => 0.28,
+        })
+    }
+
+    pub fn scale(&self) -> Scale {
+        self.scale.unwrap_or(if self.kind == LossKind::DrGrpo { Scale::None } else { Scale::Group })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OptimizerSettings {
+    pub lr: f64,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    pub clip_norm: f64,
+    pub schedule: Schedule,
+    pub warmup_steps: u64,
+}
+
+impl Default for OptimizerSettings {
+    fn default() -> Self {
+        Self {
+            lr: 1e-6,
+            betas: [0.9, 0.98],
+            eps: 1e-8,
+            weight_decay: 0.1,
+            clip_norm: 1.0,
+            schedule: Schedule::Constant,
+            warmup_steps: 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EvalSettings {
+    pub every: u64,
+    /// Only the first so many problems of `data.eval`.
+    pub problems: Option<usize>,
+}
+
+impl Default for EvalSettings {
+    fn default() -> Self {
+        Self { every: 50, problems: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckpointSettings {
+    pub every: u64,
+    pub keep: usize,
+}
+
+impl Default for CheckpointSettings {
+    fn default() -> Self {
+        Self { every: 50, keep: 2 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogSettings {
+    /// -1 keeps all, with their token ids and log-probs.
+    pub samples: i64,
+}
+
+impl Default for LogSettings {
+    fn default() -> Self {
+        Self { samples: 8 }
+    }
+}

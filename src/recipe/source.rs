@@ -1,0 +1,122 @@
+//! From a recipe's text and the command line's `--set`s to a valid `Recipe`.
+
+use std::fmt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result};
+use toml::{Table, Value};
+
+use super::{Builtin, Recipe, keys};
+use crate::data;
+use crate::error::bad_input;
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    File(PathBuf),
+    Builtin(Builtin),
+    /// Every key at its default.
+    Defaults,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(formatter, "the recipe file {}", path.display()),
+            Self::Builtin(recipe) => write!(formatter, "the built-in recipe {}", recipe.name),
+            Self::Defaults => formatter.write_str("the default recipe"),
+        }
+    }
+}
+
+impl Source {
+    /// A file of that name comes before a built-in recipe.
+    pub fn find(name: &Path) -> Result<Self> {
+        if name.exists() && !name.is_dir() {
+            return Ok(Self::File(name.into()));
+        }
+        name.to_str().and_then(Builtin::find).map(Self::Builtin).ok_or_else(|| {
+            bad_input!("there is no recipe file {}; the built-in recipes are {}", name.display(), Builtin::names())
+        })
+    }
+
+    /// The folder that a run takes by default.
+    pub fn run_folder(&self) -> PathBuf {
+        Path::new("runs").join(match self {
+            Self::File(path) => path.file_stem().unwrap_or_default(),
+            Self::Builtin(recipe) => recipe.name.as_ref(),
+            Self::Defaults => "default".as_ref(),
+        })
+    }
+
+    pub fn load(&self, assignments: &[String]) -> Result<Recipe> {
+        let here = std::env::current_dir().context("cannot find the working directory")?;
+        let folder = match self {
+            Self::File(file) => path::absolute(file)?.parent().map_or_else(|| here.clone(), Path::to_path_buf),
+            _ => here.clone(),
+        };
+        let mut table = self.parse(&folder).with_context(|| self.to_string())?;
+        for assignment in assignments {
+            let applied = keys::set(&mut table, assignment).and_then(|()| tidy(&mut table, &here));
+            applied.with_context(|| format!("--set {assignment}"))?;
+        }
+        let finish = || -> Result<Recipe> {
+            let refuse = |error: toml::de::Error| bad_input!("{}", error.to_string().trim().replace('\n', " "));
+            let mut recipe: Recipe = table.try_into().map_err(refuse)?;
+            let runs_a_command = recipe.reward.iter().any(|reward| reward.command.is_some());
+            recipe.reward_folder = recipe.reward_folder.or(runs_a_command.then_some(folder));
+            recipe.validate()?;
+            Ok(recipe)
+        };
+        finish().with_context(|| format!("{self}{}", if assignments.is_empty() { "" } else { ", with --set" }))
+    }
+
+    fn parse(&self, folder: &Path) -> Result<Table> {
+        let text = match self {
+            Self::File(path) => std::fs::read_to_string(path).map_err(|cause| bad_input!("cannot be read: {cause}"))?,
+            Self::Builtin(recipe) => recipe.text.into(),
+            Self::Defaults => String::new(),
+        };
+        let parsed = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").parse::<Table>();
+        let mut table = parsed.map_err(|error| {
+            let hint = if error.message().contains("escape") { BACKSLASH_HINT } else { "" };
+            bad_input!("{}", format!("{error}{hint}").trim_end())
+        })?;
+        tidy(&mut table, folder)?;
+        Ok(table)
+    }
+}
+
+const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as in '\\boxed{}' or 'C:\\data'";
+
+/// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.
+fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
+    const CHOICES: [&str; 7] = ["device", "precision", "weights", "kv", "kind", "scale", "schedule"];
+    const PATHS: [&str; 4] = ["model.name", "data.train", "data.eval", "reward_folder"];
+    keys::check_known(table)?;
+    for (key, value) in keys::leaves(table) {
+        let Value::String(text) = value else { continue };
+        let is_path = PATHS.contains(&key.as_str());
+        // In double quotes TOML reads \boxed, \frac and data\train as control characters, without complaint.
+        if text.contains(['\x08', '\x0c']) || (is_path && text.contains(char::is_control)) {
+            return Err(bad_input!("`{key}` is {text:?}: a backslash became a control character. {BACKSLASH_HINT}"));
+        }
+        if CHOICES.iter().any(|choice| key.rsplit('.').next() == Some(choice)) {
+            text.make_ascii_lowercase();
+        } else if is_path && let Some(path) = local_path(text, folder, key == "model.name") {
+            *text = path.into_os_string().into_string().map_err(|path| bad_input!("{path:?} is not UTF-8"))?;
+        }
+    }
+    Ok(())
+}
+
+/// `None` for what is not on this machine: an address, built-in data, or a hub id.
+fn local_path(text: &str, folder: &Path, may_be_hub_id: bool) -> Option<PathBuf> {
+    if text.is_empty() || !data::is_local(text) {
+        return None;
+    }
+    if let Some(rest) = text.strip_prefix("~/") {
+        return Some(dirs::home_dir()?.join(rest));
+    }
+    let path: PathBuf = folder.join(text).components().collect();
+    (!may_be_hub_id || text.starts_with('.') || path.exists()).then_some(path)
+}

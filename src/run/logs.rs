@@ -1,0 +1,147 @@
+//! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::RunFolder;
+use crate::data::Problem;
+use crate::train::{Batch, Evaluation, Metrics};
+
+pub struct Logs {
+    metrics: Log,
+    evaluations: Log,
+    samples: Log,
+}
+
+impl Logs {
+    /// Keeps the lines up to `last_step`, or none, so that a resumed run logs each step once.
+    pub fn open(folder: &RunFolder, last_step: Option<u64>) -> Result<Self> {
+        Ok(Self {
+            metrics: Log::open(folder.metrics(), last_step)?,
+            evaluations: Log::open(folder.evaluations(), last_step)?,
+            samples: Log::open(folder.samples(), last_step)?,
+        })
+    }
+
+    pub fn write_metrics(&mut self, metrics: &Metrics) -> Result<()> {
+        self.metrics.append([metrics])
+    }
+
+    pub fn write_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
+        self.evaluations.append([EvaluationLine { step, evaluation: evaluation.clone() }])
+    }
+
+    /// The step's first `count` answers or, for -1, all of them with what is needed to replay the step.
+    pub fn write_samples(&mut self, step: u64, batch: &Batch, problems: &[Problem], count: i64) -> Result<()> {
+        let lines = batch.all_groups().enumerate().flat_map(|(index, group)| {
+            group.samples.iter().map(move |sample| SampleLine {
+                step,
+                group: index,
+                prompt: &problems[group.problem].prompt,
+                completion: &sample.text,
+                answer: problems[group.problem].answer.as_deref(),
+                reward: sample.reward,
+                advantage: sample.advantage,
+                truncated: sample.answer.truncated,
+                replaced: index >= batch.groups.len(),
+                tokens: (count < 0).then_some(Tokens {
+                    prompt_ids: &group.prompt,
+                    completion_ids: &sample.answer.tokens,
+                    logprobs: &sample.answer.logprobs,
+                }),
+            })
+        });
+        self.samples.append(lines.take(usize::try_from(count).unwrap_or(usize::MAX)))
+    }
+
+    /// For the saver to sync: a checkpoint must not outlast the lines of its steps.
+    pub fn files(&self) -> io::Result<Vec<File>> {
+        [&self.metrics, &self.evaluations, &self.samples].iter().map(|log| log.file.try_clone()).collect()
+    }
+}
+
+/// Each evaluated step's accuracy.
+pub fn accuracies(folder: &RunFolder) -> BTreeMap<u64, f64> {
+    let text = std::fs::read(folder.evaluations()).unwrap_or_default();
+    let lines = text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+    lines.map(|line: EvaluationLine| (line.step, line.evaluation.accuracy)).collect()
+}
+
+#[derive(Serialize, Deserialize)]
+struct EvaluationLine {
+    step: u64,
+    #[serde(flatten)]
+    evaluation: Evaluation,
+}
+
+#[derive(Serialize)]
+struct SampleLine<'a> {
+    step: u64,
+    group: usize,
+    prompt: &'a str,
+    completion: &'a str,
+    answer: Option<&'a str>,
+    reward: f64,
+    advantage: f64,
+    truncated: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    replaced: bool,
+    #[serde(flatten)]
+    tokens: Option<Tokens<'a>>,
+}
+
+#[derive(Serialize)]
+struct Tokens<'a> {
+    prompt_ids: &'a [u32],
+    completion_ids: &'a [u32],
+    logprobs: &'a [f32],
+}
+
+struct Log {
+    path: PathBuf,
+    file: File,
+}
+
+impl Log {
+    fn open(path: PathBuf, last_step: Option<u64>) -> Result<Self> {
+        let open = || -> io::Result<File> {
+            let file = File::options().read(true).append(true).create(true).open(&path)?;
+            file.set_len(last_step.map_or(Ok(0), |step| length_through(&file, step))?)?;
+            Ok(file)
+        };
+        Ok(Self { file: open().with_context(|| format!("cannot open {}", path.display()))?, path })
+    }
+
+    fn append(&mut self, lines: impl IntoIterator<Item = impl Serialize>) -> Result<()> {
+        let mut bytes = Vec::new();
+        for line in lines {
+            serde_json::to_writer(&mut bytes, &line)?;
+            bytes.push(b'\n');
+        }
+        self.file.write_all(&bytes).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// Where the last whole line of a step up to `last_step` ends.
+fn length_through(file: &File, last_step: u64) -> io::Result<u64> {
+    #[derive(Deserialize)]
+    struct Stamp {
+        step: u64,
+    }
+
+    let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+    let (mut position, mut kept) = (0, 0);
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        position += line.len() as u64;
+        if line.ends_with(b"\n") && serde_json::from_slice(&line).is_ok_and(|Stamp { step }| step <= last_step) {
+            kept = position;
+        }
+        line.clear();
+    }
+    Ok(kept)
+}

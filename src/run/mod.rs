@@ -1,0 +1,16 @@
+//! A run: its folder, logs and checkpoints, and the loop that fills them.
+
+mod checkpoint;
+mod export;
+mod folder;
+mod logs;
+mod record;
+mod saver;
+mod session;
+mod start;
+mod store;
+mod summary;
+
+pub use export::{Trained, Which};
+pub use folder::RunFolder;
+pub use start::{Launch, train};

@@ -1,0 +1,124 @@
+//! Saves checkpoints without holding training up: the state is copied to host memory, and a thread writes it.
+
+use std::fs::{self, File};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use indicatif::HumanBytes;
+
+use super::RunFolder;
+use super::checkpoint::{PARTS, write_manifest, write_part};
+use super::folder::{remove_folder, rename_durably};
+use super::store::Store;
+use crate::backend::Learner;
+use crate::error::bad_input;
+use crate::model::Layout;
+use crate::recipe::Recipe;
+use crate::train::State;
+
+/// A larger state goes through host memory one part at a time, and only the last is written in the background.
+const LARGEST_HOST_COPY: usize = 24 << 30;
+
+type Buffers = Vec<Vec<f32>>;
+
+pub struct Saver {
+    folder: RunFolder,
+    layout: Arc<Layout>,
+    keep: usize,
+    /// The host copy is either here or with the `worker`, which hands it back when it ends.
+    buffers: Buffers,
+    worker: Option<JoinHandle<Result<Buffers>>>,
+}
+
+/// A state that has been copied off the device.
+#[must_use]
+pub struct Snapshot(State);
+
+impl Saver {
+    pub fn new(folder: &RunFolder, layout: Layout, keep: usize) -> Self {
+        let elements = layout.elements();
+        let count = if PARTS.len() * 4 * elements <= LARGEST_HOST_COPY { PARTS.len() } else { 1 };
+        // Zeros would be mapped lazily, and the first save would wait for the page faults.
+        let worker = thread::spawn(move || Ok((0..count).map(|_| vec![1.0; elements]).collect()));
+        Self { folder: folder.clone(), layout: Arc::new(layout), keep, buffers: Vec::new(), worker: Some(worker) }
+    }
+
+    /// Waits for the save before this one.
+    pub fn snapshot(&mut self, learner: &mut dyn Learner, state: State) -> Result<Snapshot> {
+        self.wait()?;
+        let (workspace, held) = (Store(&self.folder).workspace(), self.buffers.len());
+        let (written_now, written_later) = PARTS.split_at(PARTS.len() - held);
+        let copied = fs::create_dir_all(&workspace).map_err(Into::into).and_then(|()| {
+            for &part in written_now {
+                learner.read_state(part, &mut self.buffers[0])?;
+                write_part(&workspace, part, &self.layout, &self.buffers[0])?;
+            }
+            written_later.iter().zip(&mut self.buffers).try_for_each(|(&part, into)| learner.read_state(part, into))
+        });
+        clean_up_if_failed(copied, &self.folder, state)?;
+        Ok(Snapshot(state))
+    }
+
+    /// Writes the snapshot in the background, after syncing `logs`. Older checkpoints go only once it is whole.
+    pub fn commit(&mut self, Snapshot(state): Snapshot, logs: Vec<File>) {
+        let (folder, layout, keep) = (self.folder.clone(), Arc::clone(&self.layout), self.keep);
+        let buffers = std::mem::take(&mut self.buffers);
+        self.worker = Some(thread::spawn(move || {
+            let store = Store(&folder);
+            let write = || -> Result<()> {
+                logs.iter().try_for_each(File::sync_data)?;
+                for (&part, values) in PARTS[PARTS.len() - buffers.len()..].iter().zip(&buffers) {
+                    write_part(&store.workspace(), part, &layout, values)?;
+                }
+                write_manifest(&store.workspace(), state)?;
+                Ok(rename_durably(&store.workspace(), &store.path(state.step))?)
+            };
+            clean_up_if_failed(write(), &folder, state)?;
+            store.prune(keep)?;
+            Ok(buffers)
+        }));
+    }
+
+    /// Reports a save that has failed, without waiting for one under way.
+    pub fn poll(&mut self) -> Result<()> {
+        if self.worker.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        if let Some(worker) = self.worker.take() {
+            self.buffers = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        Ok(())
+    }
+}
+
+fn clean_up_if_failed(outcome: Result<()>, folder: &RunFolder, state: State) -> Result<()> {
+    if outcome.is_err() {
+        let _ = remove_folder(&Store(folder).workspace());
+    }
+    outcome.with_context(|| format!("cannot save the checkpoint of step {}; earlier ones are intact", state.step))
+}
+
+/// Refuses a run whose checkpoints and final model would fill the disk, given that `done` steps are behind it.
+pub fn check_disk(folder: &RunFolder, recipe: &Recipe, trained: &Layout, model: &Layout, done: u64) -> Result<()> {
+    let (settings, present) = (recipe.checkpoint, Store(folder).steps()?.len() as u64);
+    let saves = recipe.steps.div_ceil(settings.every).saturating_sub(done / settings.every);
+    // The one being written stands beside the newest and the best.
+    let most = (settings.keep as u64).saturating_add(1 + u64::from(recipe.data.eval.is_some()));
+    let more = saves.min(most.saturating_sub(present).max(1));
+    let (each, final_model) = ((PARTS.len() * 4 * trained.elements()) as u64, 2 * model.elements() as u64);
+    let needed = more.saturating_mul(each).saturating_add(final_model);
+    match fs4::available_space(&folder.path) {
+        Ok(free) if free < needed => Err(bad_input!(
+            "{} has {} of disk free, and the run needs {}: {more} checkpoints of {} and a final model of {}. Free \
+             some space, choose another --out, or lower `checkpoint.keep`",
+            folder.path.display(),
+            HumanBytes(free),
+            HumanBytes(needed),
+            HumanBytes(each),
+            HumanBytes(final_model),
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,130 @@
+//! The loop of one process's steps, with their logs, evaluations and checkpoints.
+
+use anyhow::{Result, bail};
+
+use super::RunFolder;
+use super::logs::{self, Logs};
+use super::saver::Saver;
+use super::summary::Summary;
+use crate::interrupt::Interrupted;
+use crate::train::{Advisor, Inputs, Progress, RewardFailed, Trainer, evaluate, timed};
+
+const MOST_SKIPPED_UPDATES: u32 = 3;
+
+pub struct Session<'a, 'r> {
+    pub trainer: Trainer<'r>,
+    pub inputs: &'a mut Inputs<'r>,
+    pub folder: &'a RunFolder,
+    pub logs: Logs,
+    pub saver: Saver,
+    pub progress: Progress,
+    pub summary: Summary,
+    /// The step of the newest checkpoint, or 0.
+    pub saved_step: u64,
+}
+
+impl Session<'_, '_> {
+    pub fn run(mut self) -> Result<Summary> {
+        let Err(error) = self.train() else {
+            self.progress.begin("checkpoint");
+            self.saver.wait()?;
+            return Ok(self.summary);
+        };
+        // After any other failure the device's state is in doubt, and the checkpoints that exist are the safe ones.
+        let weights_are_sound = error.is::<Interrupted>() || error.is::<RewardFailed>();
+        match if weights_are_sound { self.save_before_leaving() } else { self.saver.wait() } {
+            Err(second) => self.progress.warn(format!("{second:#}")),
+            Ok(()) if weights_are_sound && self.saved_step > 0 => {
+                self.progress.note(format!("Step {} is saved: continue with --resume", self.saved_step));
+            }
+            Ok(()) => {}
+        }
+        Err(error)
+    }
+
+    fn train(&mut self) -> Result<()> {
+        // Before step 1, or because the run stopped during this step's evaluation.
+        if !logs::accuracies(self.folder).contains_key(&self.trainer.state.step) {
+            let seconds = self.evaluate_if_due()?;
+            self.summary.add("eval", seconds.unwrap_or(0.0));
+        }
+        self.progress.restart_clock();
+        let mut advisor = Advisor::default();
+        while self.trainer.state.step < self.trainer.recipe.steps {
+            self.trainer.interrupt.check()?;
+            self.step(&mut advisor)?;
+            self.saver.poll()?;
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, advisor: &mut Advisor) -> Result<()> {
+        let recipe = self.trainer.recipe;
+        let (batch, mut metrics) = self.trainer.step(&mut self.inputs.training_set(), &self.progress)?;
+        let state = self.trainer.state;
+        self.logs.write_samples(state.step, &batch, self.inputs.train_problems(), recipe.log.samples)?;
+        let diverged = state.skipped_in_a_row >= MOST_SKIPPED_UPDATES;
+
+        // The step is whole, so it is logged even if its evaluation is cut short.
+        let evaluated = if diverged { Ok(None) } else { self.evaluate_if_due() };
+        metrics.times.eval = evaluated.as_ref().ok().copied().flatten();
+        let mut snapshot = None;
+        if evaluated.is_ok() && !diverged && self.is_due(recipe.checkpoint.every) {
+            self.progress.begin("checkpoint");
+            let seconds = metrics.times.checkpoint.insert(0.0);
+            snapshot = Some(timed(seconds, || self.saver.snapshot(&mut *self.trainer.backend, state))?);
+        }
+        self.logs.write_metrics(&metrics)?;
+        if let Some(snapshot) = snapshot {
+            self.saver.commit(snapshot, self.logs.files()?);
+            self.saved_step = state.step;
+        }
+
+        self.progress.finish_step(&metrics);
+        self.summary.add_step(&metrics);
+        advisor.review(recipe, &batch, &metrics).iter().for_each(|warning| self.progress.warn(warning));
+        if diverged {
+            bail!(
+                "the gradient was not finite in {} updates in a row, so the run stops with its checkpoints intact. \
+                 Try a lower `optimizer.lr`, with --resume --allow-changes",
+                state.skipped_in_a_row
+            );
+        }
+        evaluated.map(drop)
+    }
+
+    fn is_due(&self, every: u64) -> bool {
+        let step = self.trainer.state.step;
+        step.is_multiple_of(every) || step >= self.trainer.recipe.steps
+    }
+
+    /// Returns the seconds that it took.
+    fn evaluate_if_due(&mut self) -> Result<Option<f64>> {
+        if self.inputs.eval.is_none() || !self.is_due(self.trainer.recipe.eval.every) {
+            return Ok(None);
+        }
+        let (Trainer { backend, interrupt, state, .. }, mut seconds) = (&mut self.trainer, 0.0);
+        let mut watch = self.progress.watch("eval", interrupt);
+        let evaluation = timed(&mut seconds, || evaluate(&mut **backend, self.inputs.evaluation_set(), &mut watch))?;
+        self.logs.write_evaluation(state.step, &evaluation)?;
+        self.progress.note(format!(
+            "eval at step {}: accuracy {:.1}% on {} problems, {:.1}% truncated",
+            state.step,
+            100.0 * evaluation.accuracy,
+            evaluation.problems,
+            100.0 * evaluation.truncated
+        ));
+        Ok(Some(seconds))
+    }
+
+    fn save_before_leaving(&mut self) -> Result<()> {
+        let state = self.trainer.state;
+        if state.step > self.saved_step {
+            self.progress.note(format!("Saving step {}; a second signal exits at once", state.step));
+            let snapshot = self.saver.snapshot(&mut *self.trainer.backend, state)?;
+            self.saver.commit(snapshot, self.logs.files()?);
+            self.saved_step = state.step;
+        }
+        self.saver.wait()
+    }
+}

@@ -1,0 +1,109 @@
+//! The model, data and rewards that a recipe names, loaded and tried before any work on the device.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::ProblemSet;
+use crate::backend::Setup;
+use crate::console;
+use crate::data::{self, Dataset, Problem};
+use crate::error::bad_input;
+use crate::hub;
+use crate::model::Model;
+use crate::recipe::Recipe;
+use crate::reward::{Attempt, Needs, Rewards};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Splits {
+    /// `data.train`, and `data.eval` if it is set.
+    Both,
+    EvalOnly,
+}
+
+pub struct Inputs<'r> {
+    recipe: &'r Recipe,
+    pub model: Model,
+    /// The hub's commit, for a model from there.
+    pub revision: Option<String>,
+    pub train: Option<Dataset>,
+    pub eval: Option<Dataset>,
+    rewards: Rewards,
+}
+
+impl<'r> Inputs<'r> {
+    pub fn load(recipe: &'r Recipe, splits: Splits) -> Result<Self> {
+        if recipe.model.name.is_empty() {
+            return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
+        } else if splits == Splits::Both && recipe.data.train.is_empty() {
+            return Err(bad_input!("the recipe has no `data.train`: give it a file of problems to train on"));
+        } else if splits == Splits::EvalOnly && recipe.data.eval.is_none() {
+            return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
+        }
+        let folder = recipe.reward_folder.as_deref().unwrap_or(Path::new("."));
+        let mut rewards = Rewards::start(&recipe.reward, recipe.rollout.max_tokens, folder)?;
+        let fetched = hub::model_folder(&recipe.model.name)?;
+        let model = Model::open(&fetched.path)?;
+
+        let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, Needs::of(&recipe.reward));
+        let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
+        let eval = recipe.data.eval.as_deref().map(load).transpose()?;
+        let mut warnings: Vec<_> = train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings).collect();
+        warnings.dedup();
+        warnings.into_iter().for_each(console::warn);
+        if let Some(problem) = train.iter().chain(&eval).flat_map(|dataset| &dataset.problems).next() {
+            rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
+        }
+        Ok(Self { recipe, model, revision: fetched.revision, train, eval, rewards })
+    }
+
+    pub fn train_problems(&self) -> &[Problem] {
+        problems(&self.train, None)
+    }
+
+    pub fn longest_prompt(&self) -> usize {
+        let all = self.train.iter().chain(&self.eval).flat_map(|dataset| &dataset.problems);
+        all.map(|problem| problem.prompt_ids.len()).max().unwrap_or(1)
+    }
+
+    pub fn setup(&self) -> Setup {
+        self.recipe.setup(&self.model.config, self.longest_prompt())
+    }
+
+    /// The recipe's own warnings, and those that depend on the model.
+    pub fn warnings(&self) -> Vec<String> {
+        let (rollout, config) = (&self.recipe.rollout, &self.model.config);
+        let mut warnings = self.recipe.warnings();
+        let longest = self.longest_prompt() + rollout.max_tokens;
+        if let Some(limit) = self.model.max_positions.filter(|&limit| longest > limit) {
+            warnings.push(format!(
+                "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
+            ));
+        }
+        let mut widths = [config.hidden, config.q_width(), config.intermediate].into_iter();
+        if let Some(width) = widths.find(|width| rollout.matched() && width % crate::quant::Format::BLOCK != 0) {
+            warnings.push(format!(
+                "this model has rows of {width} weights, which GGUF cannot store as {}: an export gives those \
+                 tensors another type, so it will not be exactly the model that was trained",
+                rollout.weights
+            ));
+        }
+        warnings
+    }
+
+    pub fn training_set(&mut self) -> ProblemSet<'_> {
+        let (recipe, problems) = (self.recipe, problems(&self.train, None));
+        let temperature = recipe.rollout.temperature as f32;
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, temperature }
+    }
+
+    pub fn evaluation_set(&mut self) -> ProblemSet<'_> {
+        let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, temperature: 0.0 }
+    }
+}
+
+fn problems(dataset: &Option<Dataset>, limit: Option<usize>) -> &[Problem] {
+    let all = dataset.as_ref().map_or(&[][..], |dataset| &dataset.problems);
+    &all[..all.len().min(limit.unwrap_or(usize::MAX))]
+}

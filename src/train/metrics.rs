@@ -1,0 +1,140 @@
+//! What a step measures: one line of `metrics.jsonl`. `None` is written as `null`.
+
+use std::time::{Instant, SystemTime};
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::batch::{Batch, Group, Sample, mean, share};
+use super::update::Update;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Metrics {
+    pub step: u64,
+    /// Seconds since 1970.
+    pub timestamp: Option<f64>,
+    pub reward: f64,
+    #[serde(flatten)]
+    pub each_reward: Map<String, Value>,
+    pub response_tokens: f64,
+    pub truncated: f64,
+    pub groups_all_right: f64,
+    pub groups_all_wrong: f64,
+    pub groups_with_signal: f64,
+    pub loss: Option<f64>,
+    pub grad_norm: Option<f64>,
+    pub lr: f64,
+    pub entropy: Option<f64>,
+    pub kl: Option<f64>,
+    pub clip_fraction: Option<f64>,
+    pub logprob_gap: Option<f64>,
+    pub loss_scale: Option<f64>,
+    pub updates_skipped: usize,
+    pub tokens_generated: usize,
+    pub tokens_trained: usize,
+    pub graph_replays: usize,
+    pub eager_steps: usize,
+    /// Answers had to wait for room in the KV pool.
+    pub queued: bool,
+    pub peak_memory_bytes: Option<u64>,
+    #[serde(flatten)]
+    pub times: Times,
+}
+
+impl Metrics {
+    /// The rollout's metrics cover all that was sampled; the others are means over the updates that were applied.
+    pub fn new(step: u64, batch: &Batch, reward_names: &[String], updates: &[Update]) -> Self {
+        let samples = |value: fn(&Sample) -> f64| mean(batch.all_samples().map(value)).unwrap_or_default();
+        let groups = |test: fn(&Group) -> bool| share(batch.all_groups().map(test)).unwrap_or_default();
+        let applied = || updates.iter().filter(|update| update.was_applied());
+        let per_update = |value: fn(&Update) -> Option<f64>| mean(applied().filter_map(value));
+        let per_token = |sum: fn(&Update) -> Option<f64>| {
+            let trained = applied().filter(|update| update.totals.tokens > 0);
+            mean(trained.filter_map(|update| Some(sum(update)? / update.totals.tokens as f64)))
+        };
+        Self {
+            step,
+            timestamp: SystemTime::UNIX_EPOCH.elapsed().ok().map(|elapsed| elapsed.as_secs_f64()),
+            reward: samples(|sample| sample.reward),
+            each_reward: each_reward(reward_names, &batch.all_samples().collect::<Vec<_>>()),
+            response_tokens: samples(|sample| sample.answer.tokens.len() as f64),
+            truncated: samples(|sample| sample.answer.truncated.into()),
+            groups_all_right: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] >= 1.0)),
+            groups_all_wrong: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] <= 0.0)),
+            groups_with_signal: groups(Group::has_signal),
+            loss: per_update(|update| Some(update.totals.loss)),
+            grad_norm: per_update(|update| Some(update.grad_norm)),
+            lr: updates[0].lr,
+            entropy: per_token(|update| Some(update.totals.entropy)),
+            kl: per_token(|update| update.has_reference.then_some(update.totals.kl)),
+            clip_fraction: per_token(|update| Some(update.totals.clipped as f64)),
+            logprob_gap: per_token(|update| Some(update.totals.gap)),
+            loss_scale: per_update(|update| update.loss_scale),
+            updates_skipped: updates.len() - applied().count(),
+            tokens_generated: batch.all_samples().map(|sample| sample.answer.tokens.len()).sum(),
+            tokens_trained: applied().map(|update| update.totals.tokens).sum(),
+            graph_replays: batch.graph_replays,
+            eager_steps: batch.eager_steps,
+            queued: batch.queued,
+            ..Self::default()
+        }
+    }
+}
+
+/// Each reward's unweighted mean, as `reward/NAME`.
+pub fn each_reward(names: &[String], samples: &[&Sample]) -> Map<String, Value> {
+    let average = |index: usize| mean(samples.iter().map(|sample| sample.rewards[index]));
+    names.iter().enumerate().map(|(index, name)| (format!("reward/{name}"), average(index).into())).collect()
+}
+
+/// Seconds.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Times {
+    #[serde(rename = "rollout_time_s")]
+    pub rollout: f64,
+    #[serde(rename = "reward_time_s")]
+    pub reward: f64,
+    #[serde(rename = "log_probs_time_s")]
+    pub log_probs: f64,
+    #[serde(rename = "gradient_time_s")]
+    pub gradient: f64,
+    #[serde(rename = "optimizer_time_s")]
+    pub optimizer: f64,
+    #[serde(rename = "update_weights_time_s")]
+    pub update_weights: f64,
+    #[serde(rename = "step_time_s")]
+    pub step: f64,
+    #[serde(rename = "eval_time_s")]
+    pub eval: Option<f64>,
+    #[serde(rename = "checkpoint_time_s")]
+    pub checkpoint: Option<f64>,
+}
+
+impl Times {
+    /// The parts of a step, by the names that people read.
+    pub fn stages(&self) -> [(&'static str, f64); 6] {
+        [
+            ("rollout", self.rollout),
+            ("reward", self.reward),
+            ("log-probs", self.log_probs),
+            ("gradient", self.gradient),
+            ("optimizer", self.optimizer),
+            ("weights", self.update_weights),
+        ]
+    }
+
+    /// Evaluation and checkpoints, where they ran.
+    pub fn extras(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
+        [("eval", self.eval), ("checkpoint", self.checkpoint)]
+            .into_iter()
+            .filter_map(|(name, time)| Some((name, time?)))
+    }
+}
+
+/// Runs `work`, and adds its seconds to `total`.
+pub fn timed<T>(total: &mut f64, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    *total += start.elapsed().as_secs_f64();
+    result
+}

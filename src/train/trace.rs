@@ -1,0 +1,111 @@
+//! The benchmark's task: random prompts, with each answer's length and reward taken from a file.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::task::{Draw, Task, Watch};
+use super::{Group, Sample, Stream};
+use crate::backend::Engine;
+use crate::error::bad_input;
+use crate::random;
+use crate::recipe::Recipe;
+use crate::rollout::{self, Answer, Options, Request, Rollout};
+
+#[derive(Deserialize)]
+pub struct Trace {
+    max_response_tokens: usize,
+    groups: Vec<TracedGroup>,
+}
+
+#[derive(Deserialize)]
+struct TracedGroup {
+    prompt_tokens: usize,
+    response_tokens: Vec<usize>,
+    rewards: Vec<f64>,
+}
+
+impl Trace {
+    const LONGEST_PROMPT: usize = 1 << 20;
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |cause: &dyn std::fmt::Display| bad_input!("the trace {}: {cause}", path.display());
+        let text = std::fs::read_to_string(path).map_err(|cause| refuse(&cause))?;
+        let trace: Self = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| refuse(&cause))?;
+        let answers = trace.groups.first().ok_or_else(|| refuse(&"`groups` is empty"))?.response_tokens.len();
+        for (number, group) in (1..).zip(&trace.groups) {
+            let fault = if group.response_tokens.len() != answers || group.rewards.len() != answers {
+                format!("`response_tokens` and `rewards` must each list {answers} answers")
+            } else if !(1..=Self::LONGEST_PROMPT).contains(&group.prompt_tokens) {
+                format!("`prompt_tokens` must be from 1 to {}", Self::LONGEST_PROMPT)
+            } else if group.response_tokens.iter().any(|length| !(1..=trace.max_response_tokens).contains(length)) {
+                "`response_tokens` must be from 1 to `max_response_tokens`".into()
+            } else {
+                continue;
+            };
+            return Err(refuse(&format_args!("in group {number}, {fault}")));
+        }
+        Ok(trace)
+    }
+
+    /// The recipe keys that the trace decides.
+    pub fn settings(&self) -> [(&'static str, usize); 3] {
+        [
+            ("rollout.prompts", self.groups.len()),
+            ("rollout.answers", self.groups[0].rewards.len()),
+            ("rollout.max_tokens", self.max_response_tokens),
+        ]
+    }
+
+    pub fn longest_prompt(&self) -> usize {
+        self.groups.iter().map(|group| group.prompt_tokens).max().unwrap_or(1)
+    }
+
+    pub fn replay(self, recipe: &Recipe, vocab: usize) -> impl Task + use<> {
+        let prompt = |(index, group): (u64, &TracedGroup)| {
+            let seed = random::draw(Stream::TracePrompts.seed(recipe.seed), index);
+            (0..group.prompt_tokens as u64).map(|token| (random::draw(seed, token) % vocab as u64) as u32).collect()
+        };
+        let prompts = (0..).zip(&self.groups).map(prompt).collect();
+        Replay { trace: self, prompts, temperature: recipe.rollout.temperature as f32 }
+    }
+}
+
+struct Replay {
+    trace: Trace,
+    prompts: Vec<Vec<u32>>,
+    temperature: f32,
+}
+
+impl Task for Replay {
+    fn problem_at(&self, position: u64) -> usize {
+        (position % self.prompts.len() as u64) as usize
+    }
+
+    fn roll_out(&self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
+        let request = |draw: &Draw| Request {
+            prompt: &self.prompts[draw.problem],
+            seeds: draw.seeds.clone(),
+            forced_lengths: Some(&self.trace.groups[draw.problem].response_tokens),
+        };
+        let (max_tokens, temperature) = (self.trace.max_response_tokens, self.temperature);
+        let options = Options { max_tokens, temperature, stop_ids: &[], stop_text: None };
+        rollout::generate(engine, &draws.iter().map(request).collect::<Vec<_>>(), &options, watch)
+    }
+
+    fn score(&mut self, draws: &[Draw], answers: Vec<Vec<Answer>>) -> Result<Vec<Group>> {
+        let sample =
+            |(answer, &reward)| Sample { answer, text: String::new(), rewards: vec![reward], reward, advantage: 0.0 };
+        let group = |(draw, answers): (&Draw, Vec<Answer>)| Group {
+            problem: draw.problem,
+            prompt: self.prompts[draw.problem].clone(),
+            samples: answers.into_iter().zip(&self.trace.groups[draw.problem].rewards).map(sample).collect(),
+        };
+        Ok(draws.iter().zip(answers).map(group).collect())
+    }
+
+    fn reward_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
