@@ -9,6 +9,8 @@ mod lora;
 mod rope;
 mod save;
 mod shards;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod weights;
 

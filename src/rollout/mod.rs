@@ -3,6 +3,8 @@
 mod pages;
 mod scheduler;
 mod stop;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 

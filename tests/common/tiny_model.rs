@@ -34,7 +34,8 @@ pub struct TinyModel {
     /// Stores a tied head a second time, as Qwen3 does.
     pub stores_tied_head: bool,
     pub chat_template: Option<String>,
-    byte_level: bool,
+    /// Set by the method of that name, which also makes room in the vocabulary.
+    pub byte_level: bool,
 }
 
 impl TinyModel {
