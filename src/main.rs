@@ -12,9 +12,11 @@ mod model;
 mod quant;
 mod random;
 mod recipe;
+mod report;
 mod reward;
 mod rollout;
 mod run;
+mod tensorboard;
 #[cfg(test)]
 #[path = "../tests/common/tiny_model.rs"]
 pub mod tiny_model;

@@ -5,6 +5,7 @@ mod check;
 mod eval;
 mod export;
 mod recipes;
+mod report;
 mod score;
 mod train;
 
@@ -24,6 +25,7 @@ Examples:
   grpo recipes gsm8k > mine.toml      Start a recipe of your own
   grpo check --recipe mine.toml       See the data, a prompt and the memory plan
   grpo train --recipe mine.toml       Train into runs/mine
+  grpo report runs/mine               See what it learned, and where the time went
   grpo export runs/mine --to my.gguf  Take the result to llama.cpp";
 
 /// Reinforcement learning for language models on one GPU, in one process
@@ -39,6 +41,7 @@ enum Command {
     Train(train::Train),
     Check(check::Check),
     Eval(eval::Eval),
+    Report(report::Report),
     Export(export::Export),
     Score(score::Args),
     Recipes(recipes::Recipes),
@@ -56,6 +59,7 @@ impl Cli {
             Command::Train(train) => train.run(launched),
             Command::Check(check) => check.run(),
             Command::Eval(eval) => eval.run(),
+            Command::Report(report) => report.run(),
             Command::Export(export) => export.run(),
             Command::Score(arguments) => score::run(arguments),
             Command::Recipes(recipes) => recipes.run(),

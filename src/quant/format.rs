@@ -2,23 +2,29 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Format {
-    /// The trainer's own 16-bit weights.
+    // The trainer's own 16-bit weights.
     #[default]
     #[serde(rename = "native")]
     Native,
     #[serde(rename = "q8_k")]
+    #[value(name = "q8_k")]
     Q8K,
     #[serde(rename = "q6_k")]
+    #[value(name = "q6_k")]
     Q6K,
     #[serde(rename = "q5_k")]
+    #[value(name = "q5_k")]
     Q5K,
     #[serde(rename = "q4_k")]
+    #[value(name = "q4_k")]
     Q4K,
     #[serde(rename = "q3_k")]
+    #[value(name = "q3_k")]
     Q3K,
     #[serde(rename = "q2_k")]
+    #[value(name = "q2_k")]
     Q2K,
 }
 

@@ -39,6 +39,10 @@ impl RunFolder {
         self.path.join("samples.jsonl")
     }
 
+    pub fn tensorboard(&self) -> PathBuf {
+        self.path.join("tensorboard")
+    }
+
     pub fn checkpoints(&self) -> PathBuf {
         self.path.join("checkpoints")
     }

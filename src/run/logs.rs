@@ -1,39 +1,54 @@
-//! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`.
+//! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`, and the first two again for TensorBoard.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::RunFolder;
 use crate::data::Problem;
+use crate::tensorboard;
 use crate::train::{Batch, Evaluation, Metrics};
+
+const TRAIN_SECTION: &str = "train";
+const EVAL_SECTION: &str = "eval";
 
 pub struct Logs {
     metrics: Log,
     evaluations: Log,
     samples: Log,
+    events: tensorboard::Writer,
 }
 
 impl Logs {
     /// Keeps the lines up to `last_step`, or none, so that a resumed run logs each step once.
     pub fn open(folder: &RunFolder, last_step: Option<u64>) -> Result<Self> {
-        Ok(Self {
+        let mut logs = Self {
             metrics: Log::open(folder.metrics(), last_step)?,
             evaluations: Log::open(folder.evaluations(), last_step)?,
             samples: Log::open(folder.samples(), last_step)?,
-        })
+            events: tensorboard::Writer::start(&folder.tensorboard())?,
+        };
+        for (section, path) in [(TRAIN_SECTION, folder.metrics()), (EVAL_SECTION, folder.evaluations())] {
+            whole_lines(&path).iter().try_for_each(|line: &Value| logs.events.record(section, line))?;
+        }
+        Ok(logs)
     }
 
     pub fn write_metrics(&mut self, metrics: &Metrics) -> Result<()> {
-        self.metrics.append([metrics])
+        self.metrics.append([metrics])?;
+        self.events.record(TRAIN_SECTION, &serde_json::to_value(metrics)?)
     }
 
     pub fn write_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
-        self.evaluations.append([EvaluationLine { step, evaluation: evaluation.clone() }])
+        let line = EvaluationLine { step, evaluation: evaluation.clone() };
+        self.evaluations.append([&line])?;
+        self.events.record(EVAL_SECTION, &serde_json::to_value(line)?)
     }
 
     /// The step's first `count` answers or, for -1, all of them with what is needed to replay the step.
@@ -67,9 +82,13 @@ impl Logs {
 
 /// Each evaluated step's accuracy.
 pub fn accuracies(folder: &RunFolder) -> BTreeMap<u64, f64> {
-    let text = std::fs::read(folder.evaluations()).unwrap_or_default();
-    let lines = text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+    let lines = whole_lines(&folder.evaluations()).into_iter();
     lines.map(|line: EvaluationLine| (line.step, line.evaluation.accuracy)).collect()
+}
+
+fn whole_lines<T: DeserializeOwned>(path: &Path) -> Vec<T> {
+    let text = std::fs::read(path).unwrap_or_default();
+    text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect()
 }
 
 #[derive(Serialize, Deserialize)]

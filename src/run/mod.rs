@@ -13,4 +13,5 @@ mod summary;
 
 pub use export::{Trained, Which};
 pub use folder::RunFolder;
+pub use record::Record;
 pub use start::{Launch, train};

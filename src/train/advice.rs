@@ -6,7 +6,7 @@ use crate::quant::Format;
 use crate::recipe::Recipe;
 
 /// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.12.
-const LARGE_GAP: f64 = 0.1;
+pub const LARGE_GAP: f64 = 0.1;
 const STEPS_WITHOUT_SIGNAL: u32 = 3;
 
 /// Says each thing once, except that an update was skipped.
@@ -71,7 +71,7 @@ fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
     )
 }
 
-fn gap_cure(recipe: &Recipe) -> &'static str {
+pub fn gap_cure(recipe: &Recipe) -> &'static str {
     let rollout = &recipe.rollout;
     if rollout.weights != Format::Native && !rollout.matched() {
         "`rollout.matched = true`, or give `rollout.weights` more bits"

@@ -9,6 +9,7 @@ use crate::backend::Setup;
 use crate::console;
 use crate::data::{self, Dataset, Problem};
 use crate::error::bad_input;
+use crate::gguf;
 use crate::hub;
 use crate::model::Model;
 use crate::recipe::Recipe;
@@ -80,13 +81,8 @@ impl<'r> Inputs<'r> {
                 "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
             ));
         }
-        let mut widths = [config.hidden, config.q_width(), config.intermediate].into_iter();
-        if let Some(width) = widths.find(|width| rollout.matched() && width % crate::quant::Format::BLOCK != 0) {
-            warnings.push(format!(
-                "this model has rows of {width} weights, which GGUF cannot store as {}: an export gives those \
-                 tensors another type, so it will not be exactly the model that was trained",
-                rollout.weights
-            ));
+        if rollout.matched() {
+            warnings.extend(gguf::rounding_note(config, rollout.weights));
         }
         warnings
     }

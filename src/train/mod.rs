@@ -18,7 +18,7 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use advice::Advisor;
+pub use advice::{Advisor, LARGE_GAP, gap_cure};
 pub use batch::{Batch, Group, Sample};
 pub use evaluate::{Evaluation, evaluate};
 pub use inputs::{Inputs, Splits};

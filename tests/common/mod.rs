@@ -52,7 +52,8 @@ impl Project {
         model.write(&project.path("model"));
         let words = tiny_model::words();
         let row = |index: usize| {
-            let question: Vec<_> = (0..3 + index * 7 % 31).map(|at| &*words[(index * 37 + at * 11) % words.len()]).collect();
+            let question: Vec<_> =
+                (0..3 + index * 7 % 31).map(|at| &*words[(index * 37 + at * 11) % words.len()]).collect();
             format!("{}\n", json!({"question": question.join(" "), "answer": (1 + index % 2).to_string()}))
         };
         project.write("train.jsonl", (0..20).map(row).collect::<String>());

@@ -1,0 +1,161 @@
+//! What to change about a run, judged by its last steps.
+
+use serde::Serialize;
+
+use super::history::{History, column};
+use super::numbers::{Trend, mean, number, percent};
+use super::tables::{total, total_time};
+use crate::backend::KvFormat;
+use crate::train::{LARGE_GAP, gap_cure};
+
+const MANY_TRUNCATED: f64 = 0.2;
+const FEW_WITH_SIGNAL: f64 = 0.3;
+/// Of decode steps, or of a run's steps.
+const NOTABLE_SHARE: f64 = 0.1;
+/// Of the time.
+const COSTLY_SHARE: f64 = 0.25;
+
+#[derive(Serialize)]
+pub struct Advice {
+    pub finding: String,
+    /// Keys and commands stand in backticks.
+    pub cure: String,
+}
+
+pub fn for_run(run: &History) -> Vec<Advice> {
+    let checks = [
+        truncation,
+        little_signal,
+        large_gap,
+        falling_reward,
+        past_its_best,
+        skipped_updates,
+        eager_decode,
+        small_pool,
+        slow_reward,
+        slow_evaluation,
+        slow_checkpoints,
+    ];
+    checks.iter().filter_map(|check| check(run)).collect()
+}
+
+fn advise(finding: String, cure: impl Into<String>) -> Option<Advice> {
+    Some(Advice { finding, cure: cure.into() })
+}
+
+fn lately(run: &History, key: &str) -> Option<f64> {
+    mean(&column(run.late(), key))
+}
+
+fn truncation(run: &History) -> Option<Advice> {
+    let share = lately(run, "truncated").filter(|&share| share > MANY_TRUNCATED)?;
+    let limit = run.recipe.as_ref().map_or(String::new(), |recipe| format!(" from {}", recipe.rollout.max_tokens));
+    let is_masked = run.recipe.as_ref().is_some_and(|recipe| recipe.loss.mask_truncated);
+    let masking = if is_masked { "" } else { " `loss.mask_truncated = true` keeps such answers out of the loss." };
+    advise(
+        format!("{} of answers are truncated.", percent(share)),
+        format!("Raise `rollout.max_tokens`{limit}, or set `data.thinking = false` for a model that thinks.{masking}"),
+    )
+}
+
+fn little_signal(run: &History) -> Option<Advice> {
+    let share = lately(run, "groups_with_signal").filter(|&share| share < FEW_WITH_SIGNAL)?;
+    let [right, wrong] = ["groups_all_right", "groups_all_wrong"].map(|key| lately(run, key).unwrap_or(0.0));
+    let (cause, cure) = if right + wrong < 0.5 {
+        ("a prompt's answers mostly score the same".into(), "Check the reward, or raise `rollout.temperature`.")
+    } else if right > wrong {
+        (format!("in {} every answer is right", percent(right)), "Use harder problems.")
+    } else {
+        let cure = "See in `samples.jsonl` whether the reward finds the answers. If it does, use easier problems or \
+                    more `rollout.answers`.";
+        (format!("in {} every answer is wrong", percent(wrong)), cure)
+    };
+    let can_refill = share > 0.0 && run.recipe.as_ref().is_none_or(|recipe| recipe.rollout.refill == 0);
+    let refill = if can_refill { " `rollout.refill = 2` replaces groups without signal." } else { "" };
+    advise(format!("Only {} of groups have signal: {cause}.", percent(share)), format!("{cure}{refill}"))
+}
+
+fn large_gap(run: &History) -> Option<Advice> {
+    let gap = lately(run, "logprob_gap").filter(|&gap| gap > LARGE_GAP)?;
+    advise(
+        format!("The log-prob gap is {}: the engine samples from another model than the one trained.", number(gap)),
+        format!("Set {}.", run.recipe.as_ref().map_or("`rollout.matched = true` for quantized weights", gap_cure)),
+    )
+}
+
+fn falling_reward(run: &History) -> Option<Advice> {
+    let [early, late] = [run.early(), run.late()].map(|lines| column(lines, "reward"));
+    Trend::between(&early, &late).filter(|&trend| trend == Trend::Falling)?;
+    advise(
+        format!("The reward fell from {} to {}.", number(mean(&early)?), number(mean(&late)?)),
+        "Lower `optimizer.lr`, or hold the model near its start with `loss.kl`.",
+    )
+}
+
+fn past_its_best(run: &History) -> Option<Advice> {
+    let ((step, best), last) = (run.best_eval()?, run.evals.last()?);
+    let accuracy = last.get("accuracy")?;
+    let noise = 2.0 * (2.0 * best * (1.0 - best) / last.get("problems")?).max(0.0).sqrt();
+    (step > 0 && best - accuracy > noise).then_some(())?;
+    advise(
+        format!("Accuracy fell from {} at step {step} to {}.", percent(best), percent(accuracy)),
+        "`grpo export --step best` takes the best checkpoint.",
+    )
+}
+
+fn skipped_updates(run: &History) -> Option<Advice> {
+    let skipped = Some(total(run.late(), "updates_skipped")).filter(|&skipped| skipped > 1.0)?;
+    advise(
+        format!("{skipped} updates of the last {} steps had no finite gradient, and were skipped.", run.window()),
+        "Lower `optimizer.lr`.",
+    )
+}
+
+fn eager_decode(run: &History) -> Option<Advice> {
+    let (eager, replayed) = (total(run.late(), "eager_steps"), total(run.late(), "graph_replays"));
+    // The CPU has no graphs.
+    let share = Some(eager / (eager + replayed)).filter(|&share| share > NOTABLE_SHARE && run.on_gpu != Some(false))?;
+    let cure = match run.recipe.as_ref().map(|recipe| &recipe.rollout) {
+        Some(rollout) if !rollout.graphs => "Set `rollout.graphs = true`.".into(),
+        Some(rollout) => format!("Raise `rollout.max_graph_batch` to {}.", rollout.prompts * rollout.answers),
+        None => "Raise `rollout.max_graph_batch` to the number of answers in a step.".into(),
+    };
+    advise(format!("{} of decode steps ran eagerly, which is slower than from a graph.", percent(share)), cure)
+}
+
+fn small_pool(run: &History) -> Option<Advice> {
+    let share = lately(run, "queued").filter(|&share| share > NOTABLE_SHARE)?;
+    let is_int8 = run.recipe.as_ref().is_some_and(|recipe| recipe.rollout.kv == KvFormat::Int8);
+    let other_way = if is_int8 { "lower `rollout.max_tokens`" } else { "set `rollout.kv = \"int8\"`" };
+    advise(
+        format!("The KV pool is small: in {} of steps, answers waited for room.", percent(share)),
+        format!("Raise `memory.kv_tokens` or `memory.gib`, or {other_way}."),
+    )
+}
+
+/// A run of under a minute has no time worth saving.
+fn costly_share(run: &History, key: &str) -> Option<String> {
+    let (part, whole) = (total(&run.steps, key), total_time(run));
+    (whole > 60.0 && part > COSTLY_SHARE * whole).then(|| percent(part / whole))
+}
+
+fn slow_reward(run: &History) -> Option<Advice> {
+    advise(
+        format!("Rewards take {} of the time.", costly_share(run, "reward_time_s")?),
+        "A `command` reward may reply in any order, so it can score answers in parallel.",
+    )
+}
+
+fn slow_evaluation(run: &History) -> Option<Advice> {
+    advise(
+        format!("Evaluation takes {} of the time.", costly_share(run, "eval_time_s")?),
+        "Raise `eval.every`, or set `eval.problems`.",
+    )
+}
+
+fn slow_checkpoints(run: &History) -> Option<Advice> {
+    advise(
+        format!("Checkpoints take {} of the time.", costly_share(run, "checkpoint_time_s")?),
+        "Raise `checkpoint.every`, or put the run on a faster disk.",
+    )
+}

@@ -1,0 +1,256 @@
+//! Lays out the page's charts. Positions are percentages of the plot, from its top left, so a chart takes any size.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::history::{History, Line, column};
+use super::numbers::{mean, number, percent, quantile, seconds, thousands};
+use super::tables::{STAGES, Shown};
+
+/// A longer run is drawn as means over several steps.
+const MOST_POINTS: u32 = 200;
+/// Up to this many points each get a dot.
+const MOST_DOTS: usize = 30;
+
+#[derive(Serialize)]
+pub struct Chart {
+    title: String,
+    note: String,
+    x_ticks: Vec<Tick>,
+    y_ticks: Vec<Tick>,
+    curves: Vec<Curve>,
+    /// One SVG path for each stage.
+    stacks: Vec<String>,
+    readouts: Vec<Readout>,
+}
+
+#[derive(Serialize)]
+struct Tick {
+    at: f32,
+    label: String,
+}
+
+/// SVG paths.
+#[derive(Serialize)]
+struct Curve {
+    run: usize,
+    line: String,
+    band: String,
+    dots: String,
+}
+
+/// What the pointer shows between `left` and `left + width`.
+#[derive(Serialize)]
+struct Readout {
+    left: f32,
+    width: f32,
+    text: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Plain,
+    Share,
+    Seconds,
+}
+
+impl Unit {
+    fn shown(self) -> Shown {
+        match self {
+            Self::Plain => number,
+            Self::Share => percent,
+            Self::Seconds => seconds,
+        }
+    }
+
+    /// With as many decimals as the ticks' spacing needs.
+    fn tick(self, value: f64, spacing: f64) -> String {
+        let (factor, suffix) = match self {
+            Self::Plain => (1.0, ""),
+            Self::Share => (100.0, "%"),
+            Self::Seconds => (1.0, " s"),
+        };
+        match (-(factor * spacing).log10() - 1e-9).ceil() as usize {
+            0 => thousands(factor * value) + suffix,
+            decimals => format!("{:.decimals$}{suffix}", factor * value),
+        }
+    }
+}
+
+struct Axis {
+    low: f64,
+    high: f64,
+    spacing: f64,
+}
+
+impl Axis {
+    /// Reaches from zero to round numbers beyond the values.
+    fn around(values: impl Iterator<Item = f64>) -> Self {
+        let (low, high) = values.fold((0.0, 0.0), |(low, high), value| (value.min(low), value.max(high)));
+        let high = if high > low { high } else { 1.0 };
+        let spacing = round_up((high - low) / 5.0);
+        Self { low: (low / spacing).floor() * spacing, high: (high / spacing).ceil() * spacing, spacing }
+    }
+
+    fn steps(low: f64, high: f64) -> Self {
+        Self { low, high, spacing: round_up(((high - low) / 6.0).max(1.0)) }
+    }
+
+    fn x(&self, value: f64) -> f32 {
+        (1e4 * (value - self.low) / (self.high - self.low)).round() as f32 / 100.0
+    }
+
+    fn y(&self, value: f64) -> f32 {
+        self.x(self.low + self.high - value.min(self.high))
+    }
+
+    fn ticks(&self, place: fn(&Self, f64) -> f32, unit: Unit) -> Vec<Tick> {
+        let first = (self.low / self.spacing - 1e-9).ceil();
+        let values = (0..10).map(|index| (first + f64::from(index)) * self.spacing + 0.0);
+        let values = values.take_while(|&value| value <= self.high + 1e-9 * self.spacing);
+        values.map(|value| Tick { at: place(self, value), label: unit.tick(value, self.spacing) }).collect()
+    }
+}
+
+/// The next of 1, 2, 5, 10, 20 and so on.
+fn round_up(value: f64) -> f64 {
+    let decade = 10_f64.powf(value.log10().floor());
+    [1.0, 2.0, 5.0].into_iter().map(|digit| digit * decade).find(|&round| round >= value).unwrap_or(10.0 * decade)
+}
+
+/// Steps that are drawn as one point or bar.
+struct Bucket<'a> {
+    /// The same for the same steps of any run.
+    index: u32,
+    lines: &'a [Line],
+}
+
+impl<'a> Bucket<'a> {
+    fn split(lines: &'a [Line], steps: u32) -> impl Iterator<Item = Self> {
+        let buckets = lines.chunk_by(move |a, b| a.step.div_ceil(steps) == b.step.div_ceil(steps));
+        buckets.map(move |lines| Self { index: lines[0].step.div_ceil(steps), lines })
+    }
+
+    fn span(&self) -> (f64, f64) {
+        (self.lines[0].step.into(), self.lines[self.lines.len() - 1].step.into())
+    }
+
+    fn middle(&self) -> f64 {
+        self.span().0.midpoint(self.span().1)
+    }
+
+    fn label(&self) -> String {
+        match self.span() {
+            (first, last) if first == last => format!("step {}", thousands(first)),
+            (first, last) => format!("steps {} to {}", thousands(first), thousands(last)),
+        }
+    }
+}
+
+fn bucket_steps(last_step: u32, points: usize) -> u32 {
+    if points <= MOST_POINTS as usize { 1 } else { round_up(last_step.div_ceil(MOST_POINTS).max(1).into()) as u32 }
+}
+
+/// Each readout reaches halfway to its neighbours.
+fn readouts(points: Vec<(f32, String)>) -> Vec<Readout> {
+    let inner_edges = points.windows(2).map(|pair| pair[0].0.midpoint(pair[1].0));
+    let edges: Vec<f32> = [0.0].into_iter().chain(inner_edges).chain([100.0]).collect();
+    let spans = points.into_iter().zip(edges.windows(2));
+    spans.map(|((_, text), edges)| Readout { left: edges[0], width: edges[1] - edges[0], text }).collect()
+}
+
+fn path(points: impl Iterator<Item = (f32, f32)>) -> String {
+    points.enumerate().map(|(index, (x, y))| format!("{}{x},{y}", if index == 0 { 'M' } else { 'L' })).collect()
+}
+
+struct Point<'a> {
+    bucket: Bucket<'a>,
+    mean: f64,
+    /// The 10th and the 90th percentile.
+    spread: [f64; 2],
+}
+
+/// One metric of every run against the step. `None` where no run measured it.
+pub fn curves(title: &str, runs: &[History], log: fn(&History) -> &[Line], key: &str, unit: Unit) -> Option<Chart> {
+    let last_step = runs.iter().flat_map(|run| run.steps.last().into_iter().chain(run.evals.last()));
+    let last_step = last_step.map(|line| line.step).max()?;
+    let steps = bucket_steps(last_step, runs.iter().map(|run| log(run).len()).max()?);
+    let point = |bucket| {
+        let Bucket { lines, .. } = bucket;
+        let values = column(lines, key);
+        Some(Point { mean: mean(&values)?, spread: [quantile(&values, 0.1)?, quantile(&values, 0.9)?], bucket })
+    };
+    let series: Vec<Vec<_>> =
+        runs.iter().map(|run| Bucket::split(log(run), steps).filter_map(point).collect()).collect();
+    series.iter().flatten().next()?;
+    let across = Axis::steps(0.0, last_step.max(1).into());
+    let up = Axis::around(series.iter().flatten().flat_map(|point| [point.mean, point.spread[0], point.spread[1]]));
+
+    let mut texts = BTreeMap::new();
+    let mut curves = Vec::new();
+    for (run, points) in series.iter().enumerate() {
+        let place = |point: &Point, value| (across.x(point.bucket.middle()), up.y(value));
+        let means = || points.iter().map(|point| place(point, point.mean));
+        let lower = points.iter().map(|point| place(point, point.spread[0]));
+        let upper = points.iter().rev().map(|point| place(point, point.spread[1]));
+        let dots = means().filter(|_| points.len() <= MOST_DOTS).map(|(x, y)| format!("M{x},{y}h0")).collect();
+        let band = if steps > 1 { path(lower.chain(upper)) } else { String::new() };
+        curves.push(Curve { run, line: path(means()), band, dots });
+        for Point { bucket, mean, .. } in points {
+            let name = if runs.len() > 1 { format!("{}: ", runs[run].name) } else { String::new() };
+            let (_, text) = texts.entry(bucket.index).or_insert_with(|| (across.x(bucket.middle()), bucket.label()));
+            *text += &format!("\n{name}{}", unit.shown()(*mean));
+        }
+    }
+    let note = (steps > 1).then(|| format!("means of {steps} steps; 10th to 90th percentile shaded"));
+    Some(Chart {
+        title: title.into(),
+        note: note.unwrap_or_default(),
+        x_ticks: across.ticks(Axis::x, Unit::Plain),
+        y_ticks: up.ticks(Axis::y, unit),
+        curves,
+        stacks: Vec::new(),
+        readouts: readouts(texts.into_values().collect()),
+    })
+}
+
+/// One run's stage times, stacked.
+pub fn stage_times(title: &str, run: &History) -> Option<Chart> {
+    let (first_step, last_step) = (run.steps.first()?.step, run.steps.last()?.step);
+    let steps = bucket_steps(last_step, run.steps.len());
+    let bars = Bucket::split(&run.steps, steps)
+        .map(|bucket| (STAGES.map(|(_, key)| mean(&column(bucket.lines, key)).unwrap_or(0.0)), bucket));
+    let bars: Vec<_> = bars.collect();
+    let totals: Vec<f64> = bars.iter().map(|(times, _)| times.iter().sum()).collect();
+    // A slow first step would flatten all the others.
+    let tallest = quantile(&totals, 1.0)?;
+    let up = Axis::around([tallest.min(2.0 * quantile(&totals, 0.8)?)].into_iter());
+    let across = Axis::steps(f64::from(first_step) - 0.5, f64::from(last_step) + 0.5);
+
+    let mut stacks = vec![String::new(); STAGES.len()];
+    let mut texts = Vec::new();
+    for ((times, bucket), total) in bars.iter().zip(totals) {
+        let (first, last) = bucket.span();
+        let half_width = if bars.len() <= 100 { 0.42 } else { 0.5 } * (last - first + 1.0);
+        let (left, right) = (across.x(bucket.middle() - half_width), across.x(bucket.middle() + half_width));
+        let (mut base, mut text) = (0.0, format!("{}: {}", bucket.label(), seconds(total)));
+        for ((stack, time), (stage, _)) in stacks.iter_mut().zip(times).zip(STAGES) {
+            *stack += &format!("M{left},{}V{}H{right}V{0}z", up.y(base), up.y(base + time));
+            text += &format!("\n{stage} {}", seconds(*time));
+            base += time;
+        }
+        texts.push((across.x(bucket.middle()), text));
+    }
+    let notes =
+        [(steps > 1, format!("means of {steps} steps")), (tallest > up.high, "the tallest bars are cut".into())];
+    Some(Chart {
+        title: title.into(),
+        note: notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect::<Vec<_>>().join("; "),
+        x_ticks: across.ticks(Axis::x, Unit::Plain),
+        y_ticks: up.ticks(Axis::y, Unit::Seconds),
+        curves: Vec::new(),
+        stacks,
+        readouts: readouts(texts),
+    })
+}

@@ -1,0 +1,157 @@
+//! The report's tables, which the terminal and the page both show. Each run has its own set of columns.
+
+use serde::Serialize;
+
+use super::history::{History, Line, column};
+use super::numbers::{Trend, mean, number, percent, quantile, seconds, thousands};
+
+/// The parts of a step: what people read, and the metric.
+pub const STAGES: [(&str, &str); 6] = [
+    ("rollout", "rollout_time_s"),
+    ("reward", "reward_time_s"),
+    ("log-probs", "log_probs_time_s"),
+    ("gradient", "gradient_time_s"),
+    ("optimizer", "optimizer_time_s"),
+    ("weight update", "update_weights_time_s"),
+];
+const BETWEEN_STEPS: [(&str, &str); 2] = [("evaluation", "eval_time_s"), ("checkpoint", "checkpoint_time_s")];
+
+pub type Shown = fn(f64) -> String;
+
+#[derive(Serialize)]
+pub struct Table {
+    pub title: &'static str,
+    pub columns: &'static [&'static str],
+    pub rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub label: String,
+    /// For each run, one cell a column.
+    pub runs: Vec<Vec<String>>,
+}
+
+impl Table {
+    fn new(title: &'static str, columns: &'static [&'static str]) -> Self {
+        Self { title, columns, rows: Vec::new() }
+    }
+
+    /// A row that no run has is left out.
+    fn add<const N: usize>(&mut self, label: &str, runs: &[History], cells: impl Fn(&History) -> Option<[String; N]>) {
+        let runs: Vec<_> = runs.iter().map(cells).collect();
+        if runs.iter().any(Option::is_some) {
+            let runs = runs.into_iter().map(|cells| cells.map_or(vec!["-".into(); N], Vec::from)).collect();
+            self.rows.push(Row { label: label.into(), runs });
+        }
+    }
+}
+
+pub fn all(runs: &[History]) -> Vec<Table> {
+    let tables = [overview(runs), learning(runs), stage_times(runs), times_between_steps(runs)];
+    tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
+}
+
+pub fn total(lines: &[Line], key: &str) -> f64 {
+    column(lines, key).iter().sum()
+}
+
+/// Steps, evaluations and checkpoints together.
+pub fn total_time(run: &History) -> f64 {
+    total(&run.steps, "step_time_s") + BETWEEN_STEPS.iter().map(|(_, key)| total(&run.steps, key)).sum::<f64>()
+}
+
+fn overview(runs: &[History]) -> Table {
+    let mut table = Table::new("Run", &[""]);
+    table.add("model", runs, |run| Some([short_path(&run.recipe.as_ref()?.model.name)]));
+    table.add("rollout", runs, |run| {
+        let rollout = &run.recipe.as_ref()?.rollout;
+        let matched = if rollout.matched() { ", matched" } else { "" };
+        Some([format!("{} x {}, {}{matched}", rollout.prompts, rollout.answers, rollout.weights)])
+    });
+    table.add("loss", runs, |run| {
+        run.recipe.as_ref().map(|recipe| [format!("{}, lr {:e}", recipe.loss.kind, recipe.optimizer.lr)])
+    });
+    table.add("steps", runs, |run| {
+        let done = thousands(run.steps.last().map_or(0, |line| line.step).into());
+        Some([run
+            .recipe
+            .as_ref()
+            .map_or(done.clone(), |recipe| format!("{done} of {}", thousands(recipe.steps as f64)))])
+    });
+    table.add("time", runs, |run| Some(total_time(run)).filter(|&time| time > 0.0).map(|time| [seconds(time)]));
+    table.add("rollout speed", runs, |run| {
+        let speed = total(&run.steps, "tokens_generated") / total(&run.steps, "rollout_time_s");
+        speed.is_normal().then(|| [format!("{} tokens/s", number(speed))])
+    });
+    table.add("peak memory", runs, |run| {
+        let peak = quantile(&column(&run.steps, "peak_memory_bytes"), 1.0)?;
+        Some([format!("{} GiB", number(peak / f64::from(1 << 30)))])
+    });
+    table.add("best accuracy", runs, |run| {
+        run.best_eval().map(|(step, best)| [format!("{} at step {}", percent(best), thousands(step.into()))])
+    });
+    table
+}
+
+/// A hub id stays whole; a folder keeps its last two parts.
+fn short_path(name: &str) -> String {
+    name.rmatch_indices('/').nth(1).map_or(name, |(slash, _)| &name[slash + 1..]).to_owned()
+}
+
+fn learning(runs: &[History]) -> Table {
+    let mut table = Table::new("Learning", &["start", "end", "trend"]);
+    table.add("accuracy", runs, |run| {
+        let accuracies = column(&run.evals, "accuracy");
+        let (&first, later) = accuracies.split_first()?;
+        let [end, change] = later
+            .last()
+            .map_or(["-".into(), String::new()], |&last| [percent(last), format!("{:+.1}", 100.0 * (last - first))]);
+        Some([percent(first), end, change])
+    });
+    let mut add = |label: &str, key: &str, shown: Shown| {
+        table.add(label, runs, |run| {
+            let (early, late) = (column(run.early(), key), column(run.late(), key));
+            let trend = Trend::between(&early, &late).map_or("", Trend::name);
+            let [start, end] = [mean(&early), mean(&late)];
+            let cell = |value: Option<f64>| value.map_or("-".into(), shown);
+            start.or(end).map(|_| [cell(start), cell(end), trend.into()])
+        });
+    };
+    add("reward", "reward", number);
+    let keys = runs.iter().filter_map(|run| run.steps.last()).flat_map(|line| line.fields.keys());
+    let parts: std::collections::BTreeSet<_> = keys.filter(|key| key.starts_with("reward/")).collect();
+    if parts.len() > 1 {
+        parts.into_iter().for_each(|key| add(key, key, number));
+    }
+    add("answer tokens", "response_tokens", number);
+    add("truncated", "truncated", percent);
+    add("groups with signal", "groups_with_signal", percent);
+    add("entropy", "entropy", number);
+    add("KL", "kl", number);
+    add("gradient norm", "grad_norm", number);
+    add("log-prob gap", "logprob_gap", number);
+    table
+}
+
+fn time_cells(run: &History, key: &str, whole: f64) -> Option<[String; 3]> {
+    let times = column(&run.steps, key);
+    let share = if whole > 0.0 { percent(times.iter().sum::<f64>() / whole) } else { "-".into() };
+    Some([seconds(quantile(&times, 0.5)?), seconds(quantile(&times, 0.95)?), share])
+}
+
+fn stage_times(runs: &[History]) -> Table {
+    let mut table = Table::new("Time in a step", &["median", "p95", "share"]);
+    for (label, key) in STAGES.into_iter().chain([("whole step", "step_time_s")]) {
+        table.add(label, runs, |run| time_cells(run, key, total(&run.steps, "step_time_s")));
+    }
+    table
+}
+
+fn times_between_steps(runs: &[History]) -> Table {
+    let mut table = Table::new("Between steps", &["median", "p95", "of run"]);
+    for (label, key) in BETWEEN_STEPS {
+        table.add(label, runs, |run| time_cells(run, key, total_time(run)));
+    }
+    table
+}
