@@ -12,6 +12,7 @@ use hf_hub::{HFClient, HFClientSync, HFError, HFResult};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use serde::Deserialize;
 
+use crate::console;
 use crate::error::bad_input;
 
 pub const DATASET_PREFIX: &str = "hf://datasets/";
@@ -223,13 +224,14 @@ impl Repository {
         });
 
         let mut patience = seconds_from_env("HF_HUB_ETAG_TIMEOUT", 20);
-        let mut bar = ProgressBar::hidden();
+        let (mut bar, mut announced) = (ProgressBar::hidden(), 0);
         let result = loop {
             match events.recv_timeout(patience) {
                 Ok(Event::Started(bytes)) => {
+                    announced = bytes;
                     patience = seconds_from_env("HF_HUB_DOWNLOAD_TIMEOUT", 120);
                     if bytes >= ANNOUNCED_BYTES {
-                        eprintln!("Downloading {file} of {} ({})", self.id, HumanBytes(bytes));
+                        console::note(format!("Downloading {file} of {} ({})", self.id, HumanBytes(bytes)));
                         let style = ProgressStyle::with_template("{wide_bar} {bytes} {bytes_per_sec} {eta} left");
                         bar = ProgressBar::new(bytes).with_style(style.expect("the template is valid"));
                     }
@@ -243,8 +245,19 @@ impl Repository {
             }
         };
         bar.finish_and_clear();
-        result
+        result.and_then(|path| discard_unless_whole(path, announced))
     }
+}
+
+/// hf-hub stores whatever a download sends, even an error page, and would serve it from the cache ever after.
+fn discard_unless_whole(path: PathBuf, announced: u64) -> HFResult<PathBuf> {
+    let received = fs::metadata(&path)?.len();
+    if announced == 0 || received == announced {
+        return Ok(path);
+    }
+    fs::remove_file(fs::canonicalize(&path)?)?;
+    fs::remove_file(&path).ok();
+    Err(HFError::Other(format!("it sent {received} bytes for a file of {announced}")))
 }
 
 fn seconds_from_env(variable: &str, default: u64) -> Duration {

@@ -10,6 +10,8 @@ mod settings;
 mod source;
 mod table;
 mod template;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use rayon::prelude::*;

@@ -3,6 +3,8 @@
 mod command;
 mod math;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,0 +1,121 @@
+use serde_json::value::RawValue;
+
+use super::*;
+use crate::error::BadInput;
+
+/// Each of `tables` is the text of one `[[reward]]`.
+fn start(tables: &[&str], folder: &Path) -> Result<Rewards> {
+    Rewards::start(&tables.iter().map(|table| toml::from_str(table).unwrap()).collect::<Vec<_>>(), 100, folder)
+}
+
+fn problem() -> Problem {
+    let row = RawValue::from_string(r#"{"n":12345678901234567890123}"#.to_owned()).ok();
+    Problem {
+        prompt: "2+2".into(),
+        answer: Some("4".into()),
+        reference: Reference::read("4").ok(),
+        row,
+        ..Problem::default()
+    }
+}
+
+fn attempt<'step>(problem: &'step Problem, completion: &'step str, tokens: usize) -> Attempt<'step> {
+    Attempt { problem, completion, tokens, truncated: tokens == 100 }
+}
+
+/// A reward written in `sh`, in which `$id` is the id of the line that `next` read last.
+fn shell(script: &str, timeout_s: f64) -> (Rewards, tempfile::TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let next = r#"next() { read -r line && id=${line%%,*} && id=${id#*:}; }; reply() { echo "{\"id\": $1, \"reward\": $2}"; }"#;
+    std::fs::write(folder.path().join("reward.sh"), format!("{next}\n{script}")).unwrap();
+    let table = format!("kind = 'command'\ncommand = ['sh', 'reward.sh']\ntimeout_s = {timeout_s:?}");
+    (start(&[&table], folder.path()).unwrap(), folder)
+}
+
+#[test]
+fn each_reward_is_scored_on_its_own() {
+    let tables = [
+        "",
+        "kind = 'regex'\npattern = '4'\nweight = 0.5",
+        "kind = 'regex'\npattern = '^So'",
+        "kind = 'length'\nsoft_limit = 60",
+    ];
+    let (mut rewards, problem) = (start(&tables, Path::new(".")).unwrap(), problem());
+    assert_eq!(rewards.names(), ["math", "regex", "regex_2", "length"]);
+    assert_eq!(rewards.weights(), [1.0, 0.5, 1.0, 1.0]);
+    let attempts = [attempt(&problem, "So 4", 10), attempt(&problem, "5", 70), attempt(&problem, "It is 4", 100)];
+    assert_eq!(
+        rewards.score(&attempts).unwrap(),
+        [[1.0, 0.0, 0.0], [1.0, 0.0, 1.0], [1.0, 0.0, 0.0], [0.0, -0.25, -1.0]]
+    );
+}
+
+#[test]
+fn bad_settings_are_refused_by_key() {
+    for (table, cause) in [
+        ("kind = 'regex'", "needs reward.pattern"),
+        ("kind = 'regex'\npattern = '('", "reward.pattern"),
+        ("pattern = 'a'", "belongs to kind = \"regex\""),
+        ("kind = 'length'\nsoft_limit = 100", "below rollout.max_tokens"),
+        ("weight = nan", "reward.weight"),
+        ("kind = 'command'\ncommand = []", "must name a program"),
+        ("kind = 'command'\ncommand = ['sh']\ntimeout_s = 0", "reward.timeout_s"),
+        ("kind = 'command'\ncommand = ['./no-such-reward']", "cannot start \"./no-such-reward\""),
+    ] {
+        let error = start(&[table], Path::new(".")).err().unwrap();
+        assert!(error.is::<BadInput>() && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_command_reads_the_attempt_and_may_answer_in_any_order() {
+    let script = r#"while next; do first=$id; printf '%s\n' "$line" > seen; next; reply $id $PYTHONUNBUFFERED; reply $first -0.5; done"#;
+    let ((mut rewards, folder), problem) = (shell(script, 60.0), problem());
+    for _ in 0..2 {
+        assert_eq!(
+            rewards.score(&[attempt(&problem, "a\n$(b)", 100), attempt(&problem, "", 1)]).unwrap(),
+            [[-0.5, 1.0]]
+        );
+    }
+    let expected = r#"{"id":2,"prompt":"2+2","completion":"a\n$(b)","truncated":true,"answer":"4","row":{"n":12345678901234567890123}}"#;
+    assert_eq!(std::fs::read_to_string(folder.path().join("seen")).unwrap().trim_end(), expected);
+}
+
+#[test]
+fn a_large_batch_does_not_deadlock_the_pipes() {
+    let ((mut rewards, _folder), problem) = (shell("while next; do reply $id $id; done", 120.0), problem());
+    let scores = rewards.score(&vec![attempt(&problem, "", 1); 6000]).unwrap();
+    assert!(scores[0].iter().copied().eq((0..6000).map(f64::from)));
+}
+
+#[test]
+fn a_failing_command_gives_its_cause() {
+    let problem = problem();
+    for (script, timeout_s, cause) in [
+        ("next; reply $id 1; exit 3", 60.0, "ended (exit status: 3), after 1 of 2 rewards"),
+        ("sleep 600 & exit 4", 60.0, "ended (exit status: 4)"),
+        ("cat > /dev/null", 0.1, "ran past reward.timeout_s = 0.1"),
+        ("echo loading", 60.0, "wrote \"loading\""),
+        ("reply 0 NaN", 60.0, "a finite number"),
+        ("reply 0 1e999", 60.0, "a finite number"),
+        ("reply 0 null", 60.0, "a finite number"),
+        ("reply 0 1; reply 0 1", 60.0, "answered id 0 twice"),
+        ("reply 7 1", 60.0, "never sent"),
+    ] {
+        let (mut rewards, _folder) = shell(script, timeout_s);
+        let message = rewards.score(&[attempt(&problem, "", 1); 2]).unwrap_err().to_string();
+        assert!(message.contains("`sh reward.sh`") && message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_command_and_its_workers_end_with_the_run() {
+    let (mut rewards, folder) = shell("mkfifo alive; sleep 600 > alive & next; reply $id 1; wait", 60.0);
+    rewards.score(&[attempt(&problem(), "", 1)]).unwrap();
+    let mut alive = std::fs::File::open(folder.path().join("alive")).unwrap();
+    drop(rewards);
+    // The pipe ends only when the worker has.
+    let (ended, wait) = std::sync::mpsc::channel();
+    std::thread::spawn(move || ended.send(std::io::copy(&mut alive, &mut std::io::sink()).unwrap()));
+    assert_eq!(wait.recv_timeout(Duration::from_secs(60)), Ok(0));
+}
