@@ -28,22 +28,28 @@ impl fmt::Display for Interrupted {
 
 impl std::error::Error for Interrupted {}
 
-/// The default never fires.
-#[derive(Clone, Default)]
+/// Until a run calls `defer`, there is nothing to save, and the first signal too ends the process.
+#[derive(Clone)]
 pub struct Interrupt {
+    exit_at_once: Arc<AtomicBool>,
     signal: Arc<AtomicUsize>,
 }
 
 impl Interrupt {
     pub fn listen() -> Result<Self> {
-        let (interrupt, seen_one) = (Self::default(), Arc::new(AtomicBool::new(false)));
+        let interrupt = Self { exit_at_once: Arc::new(AtomicBool::new(true)), signal: Arc::default() };
         for signal in [SIGINT, SIGTERM] {
-            // Handlers run in this order, so only a second signal finds the flag set.
-            flag::register_conditional_shutdown(signal, 128 + signal, Arc::clone(&seen_one))?;
-            flag::register(signal, Arc::clone(&seen_one))?;
+            // Handlers run in this order, so a deferred signal sets the flag only for the next one.
+            flag::register_conditional_shutdown(signal, 128 + signal, Arc::clone(&interrupt.exit_at_once))?;
+            flag::register(signal, Arc::clone(&interrupt.exit_at_once))?;
             flag::register_usize(signal, Arc::clone(&interrupt.signal), signal as usize)?;
         }
         Ok(interrupt)
+    }
+
+    /// From now on the first signal only makes `check` fail.
+    pub fn defer(&self) {
+        self.exit_at_once.store(false, Ordering::SeqCst);
     }
 
     pub fn check(&self) -> Result<()> {

@@ -29,7 +29,10 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     let launched = Instant::now();
-    let Err(error) = cli::Cli::parse().run(launched) else { return ExitCode::SUCCESS };
+    // SAFETY: no other thread has been started.
+    unsafe { backend::cpu::Cpu::count_cores_once() };
+    let run = |interrupt| cli::Cli::parse().run(launched, interrupt);
+    let Err(error) = interrupt::Interrupt::listen().and_then(run) else { return ExitCode::SUCCESS };
     if let Some(interrupted) = error.downcast_ref::<interrupt::Interrupted>() {
         console::note(interrupted);
         return interrupted.exit_code().into();

@@ -38,7 +38,7 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn run(self, launched: Instant) -> Result<()> {
+    pub fn run(self, launched: Instant, interrupt: Interrupt) -> Result<()> {
         let (config, trace) = (Config::read(&self.config)?, Trace::read(&self.trace)?);
         let recipe = &self.recipe(&trace)?;
         recipe.warnings().iter().for_each(console::warn);
@@ -49,7 +49,7 @@ impl Bench {
         if recipe.lora.is_some() {
             start_adapter(&mut *backend, &setup.trained_layout(), recipe.seed)?;
         }
-        let (micro_batch_tokens, interrupt) = (plan.micro_batch_tokens, Interrupt::listen()?);
+        let micro_batch_tokens = plan.micro_batch_tokens;
         let mut trainer = Trainer { recipe, backend, micro_batch_tokens, interrupt, state: State::default() };
         let mut task = trace.replay(recipe, config.vocab);
         console::note(format!("Launch to first rollout: {:.2} s", launched.elapsed().as_secs_f64()));

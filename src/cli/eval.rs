@@ -29,7 +29,7 @@ pub struct Eval {
 }
 
 impl Eval {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, interrupt: &Interrupt) -> Result<()> {
         let mut recipe = self.recipe.load()?;
         let run = self.model.as_ref().map(|name| RunFolder::at(Path::new(name))).filter(RunFolder::holds_run);
         let trained = run.map(|folder| Trained::open(folder, None)).transpose()?;
@@ -49,8 +49,7 @@ impl Eval {
             None => device.load(&setup, plan, &inputs.model)?,
         };
         let progress = Progress::new(0, 0);
-        let evaluation =
-            evaluate(&mut *engine, inputs.evaluation_set(), &mut progress.watch("eval", &Interrupt::listen()?))?;
+        let evaluation = evaluate(&mut *engine, inputs.evaluation_set(), &mut progress.watch("eval", interrupt))?;
         drop(progress);
         console::result(serde_json::to_string(&evaluation)?)
     }

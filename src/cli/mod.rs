@@ -17,6 +17,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::console;
+use crate::interrupt::Interrupt;
 use crate::recipe::{Recipe, Source};
 
 const EXAMPLES: &str = "\
@@ -54,16 +55,16 @@ enum Command {
 }
 
 impl Cli {
-    pub fn run(self, launched: Instant) -> Result<()> {
+    pub fn run(self, launched: Instant, interrupt: Interrupt) -> Result<()> {
         match self.command {
-            Command::Train(train) => train.run(launched),
+            Command::Train(train) => train.run(launched, interrupt),
             Command::Check(check) => check.run(),
-            Command::Eval(eval) => eval.run(),
+            Command::Eval(eval) => eval.run(&interrupt),
             Command::Report(report) => report.run(),
             Command::Export(export) => export.run(),
             Command::Score(arguments) => score::run(arguments),
             Command::Recipes(recipes) => recipes.run(),
-            Command::Bench(bench) => bench.run(launched),
+            Command::Bench(bench) => bench.run(launched, interrupt),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "grpo", &mut script);

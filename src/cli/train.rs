@@ -8,6 +8,7 @@ use clap::Args;
 
 use super::Overrides;
 use crate::error::bad_input;
+use crate::interrupt::Interrupt;
 use crate::recipe::{Builtin, Source};
 use crate::run::{self, Launch, RunFolder};
 use crate::{backend, console};
@@ -40,7 +41,7 @@ pub struct Train {
 }
 
 impl Train {
-    pub fn run(self, launched: Instant) -> Result<()> {
+    pub fn run(self, launched: Instant, interrupt: Interrupt) -> Result<()> {
         let (mut device, mut reason) = (None, "");
         let (mut source, folder) = match (&self.recipe, &self.out) {
             (Some(name), _) => Source::find(name).map(|source| self.with_folder(source))?,
@@ -61,10 +62,8 @@ impl Train {
         }
         console::note(format!("Using {source}{reason}"));
         let recipe = source.load(&self.overrides.set)?;
-        run::train(
-            &recipe,
-            Launch { folder, resume: self.resume, allow_changes: self.allow_changes, device, at: launched },
-        )
+        let Self { resume, allow_changes, .. } = self;
+        run::train(&recipe, device, &Launch { folder, resume, allow_changes, interrupt, at: launched })
     }
 
     fn with_folder(&self, source: Source) -> (Source, RunFolder) {

@@ -12,13 +12,11 @@ use super::checkpoint::{PARTS, write_manifest, write_part};
 use super::folder::{remove_folder, rename_durably};
 use super::store::Store;
 use crate::backend::Learner;
+use crate::backend::cpu::host_memory;
 use crate::error::bad_input;
 use crate::model::Layout;
 use crate::recipe::Recipe;
 use crate::train::State;
-
-/// A larger state goes through host memory one part at a time, and only the last is written in the background.
-const LARGEST_HOST_COPY: usize = 24 << 30;
 
 type Buffers = Vec<Vec<f32>>;
 
@@ -38,7 +36,9 @@ pub struct Snapshot(State);
 impl Saver {
     pub fn new(folder: &RunFolder, layout: Layout, keep: usize) -> Self {
         let elements = layout.elements();
-        let count = if PARTS.len() * 4 * elements <= LARGEST_HOST_COPY { PARTS.len() } else { 1 };
+        // A larger state goes through one buffer, and only its last part is written in the background.
+        let fits = host_memory().is_none_or(|bytes| (PARTS.len() * 4 * elements) as u64 <= bytes / 2);
+        let count = if fits { PARTS.len() } else { 1 };
         // Zeros would be mapped lazily, and the first save would wait for the page faults.
         let worker = thread::spawn(move || Ok((0..count).map(|_| vec![1.0; elements]).collect()));
         Self { folder: folder.clone(), layout: Arc::new(layout), keep, buffers: Vec::new(), worker: Some(worker) }

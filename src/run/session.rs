@@ -39,7 +39,8 @@ impl Session<'_, '_> {
             }
             Ok(()) => {}
         }
-        Err(error)
+        // A scheduler signals the reward's process too, and then the signal is the cause.
+        self.trainer.interrupt.check().and(Err(error))
     }
 
     fn train(&mut self) -> Result<()> {
@@ -69,7 +70,9 @@ impl Session<'_, '_> {
         let evaluated = if diverged { Ok(None) } else { self.evaluate_if_due() };
         metrics.times.eval = evaluated.as_ref().ok().copied().flatten();
         let mut snapshot = None;
-        if evaluated.is_ok() && !diverged && self.is_due(recipe.checkpoint.every) {
+        // Weights that give no finite gradient must not push the sound checkpoints out.
+        let is_sound = state.skipped_in_a_row == 0 || (state.step == recipe.steps && !diverged);
+        if evaluated.is_ok() && is_sound && self.is_due(recipe.checkpoint.every) {
             self.progress.begin("checkpoint");
             let seconds = metrics.times.checkpoint.insert(0.0);
             snapshot = Some(timed(seconds, || self.saver.snapshot(&mut *self.trainer.backend, state))?);

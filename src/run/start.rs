@@ -25,8 +25,7 @@ pub struct Launch {
     pub folder: RunFolder,
     pub resume: bool,
     pub allow_changes: bool,
-    /// The recipe's device, if it is already open.
-    pub device: Option<Box<dyn Device>>,
+    pub interrupt: Interrupt,
     /// When the process started.
     pub at: Instant,
 }
@@ -37,16 +36,21 @@ struct Earlier {
     record: Record,
 }
 
-pub fn train(recipe: &Recipe, mut launch: Launch) -> Result<()> {
-    let folder = &launch.folder.clone();
+/// `device` is the recipe's, if that is already open.
+pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) -> Result<()> {
+    let folder = &launch.folder;
     let _lock = folder.lock()?;
-    let earlier = find_earlier(&launch)?;
-    let (device, loaded) = backend::open_beside(recipe.device, launch.device.take(), || {
+    let earlier = match look_into(launch, recipe)? {
+        Found::Nothing => None,
+        Found::Checkpoint(earlier) => Some(*earlier),
+        Found::OnlyTheModel => return console::result(Summary::default().describe(folder)?),
+    };
+    let (device, loaded) = backend::open_beside(recipe.device, device, || {
         Inputs::load(recipe, Splits::Both).map(|inputs| (Origin::of(&inputs), inputs))
     });
     let (origin, mut inputs) = loaded?;
     if let Some(earlier) = &earlier {
-        earlier.guard(recipe, &origin, &launch)?;
+        earlier.guard(recipe, &origin, launch)?;
         earlier.checkpoint.part(StatePart::Weights, &inputs.setup().trained_layout())?;
         Store(folder).set_aside_after(earlier.checkpoint.state.step)?;
         Store(folder).prune(recipe.checkpoint.keep)?;
@@ -56,7 +60,7 @@ pub fn train(recipe: &Recipe, mut launch: Launch) -> Result<()> {
     }
     inputs.warnings().iter().for_each(console::warn);
 
-    let trainer = load_trainer(recipe, &*device?, &inputs, earlier, origin, folder)?;
+    let trainer = load_trainer(recipe, &*device?, &inputs, earlier, origin, launch)?;
     let state = trainer.state;
     let session = Session {
         logs: Logs::open(folder, (state.step > 0).then_some(state.step))?,
@@ -75,22 +79,39 @@ pub fn train(recipe: &Recipe, mut launch: Launch) -> Result<()> {
     console::result(summary.describe(folder)?)
 }
 
-fn find_earlier(launch: &Launch) -> Result<Option<Earlier>> {
+enum Found {
+    Nothing,
+    Checkpoint(Box<Earlier>),
+    /// A finished run whose checkpoints were cleared away.
+    OnlyTheModel,
+}
+
+fn look_into(launch: &Launch, recipe: &Recipe) -> Result<Found> {
     let (folder, shown) = (&launch.folder, launch.folder.path.display());
     if !folder.holds_run() {
         let reason = if launch.resume { "There is no run to resume: starting" } else { "Starting" };
         console::note(format!("{reason} at step 1 in {shown}"));
-        return Ok(None);
+        return Ok(Found::Nothing);
     }
     if !launch.resume {
         return Err(bad_input!("{shown} already holds a run: continue it with --resume, or choose another --out"));
     }
-    let Some(checkpoint) = Store(folder).newest_sound()? else {
-        console::note(format!("The run in {shown} never saved a checkpoint: starting at step 1"));
-        Store(folder).set_aside_after(0)?;
-        return Ok(None);
-    };
-    Ok(Some(Earlier { checkpoint, record: Record::read(folder)? }))
+    let record = Record::read(folder)?;
+    match (Store(folder).newest_sound()?, record.model_step) {
+        (Some(checkpoint), _) => Ok(Found::Checkpoint(Box::new(Earlier { checkpoint, record }))),
+        (None, None) => {
+            console::note(format!("The run in {shown} never saved a checkpoint: starting at step 1"));
+            Store(folder).set_aside_after(0)?;
+            Ok(Found::Nothing)
+        }
+        (None, Some(step)) if step >= recipe.steps && folder.model().exists() => {
+            console::note(format!("The run in {shown} is already finished, at step {step}"));
+            Ok(Found::OnlyTheModel)
+        }
+        (None, Some(step)) => Err(bad_input!(
+            "the run in {shown} reached step {step}, but its checkpoints are gone: choose another --out"
+        )),
+    }
 }
 
 impl Earlier {
@@ -131,8 +152,9 @@ fn load_trainer<'r>(
     inputs: &Inputs<'_>,
     earlier: Option<Earlier>,
     origin: Origin,
-    folder: &RunFolder,
+    launch: &Launch,
 ) -> Result<Trainer<'r>> {
+    let folder = &launch.folder;
     let mut setup = inputs.setup();
     let mut state = State::default();
     if let Some(Earlier { checkpoint, record }) = &earlier {
@@ -160,7 +182,8 @@ fn load_trainer<'r>(
         None => {}
     }
 
-    let interrupt = Interrupt::listen()?;
+    let interrupt = launch.interrupt.clone();
+    interrupt.defer();
     let (program_version, on_gpu) = (env!("CARGO_PKG_VERSION").into(), device.is_gpu());
     Record { program_version, origin, device: device.name(), on_gpu, memory_plan: plan, model_step: None }
         .write(folder)?;

@@ -64,7 +64,7 @@ impl Store<'_> {
         if self.names()?.iter().any(|name| name.starts_with("step-") || name.starts_with("damaged-")) {
             let folder = self.0.checkpoints();
             return Err(bad_input!(
-                "every checkpoint in {} is damaged: restore one, or remove that folder to start again at step 1",
+                "every checkpoint in {} is damaged: restore one, or start again with another --out",
                 folder.display()
             ));
         }

@@ -17,6 +17,8 @@ pub struct Part<'a> {
     batches: Vec<Prepared<'a>>,
     /// No update of this step comes before it, so the run can still stop at the last whole step.
     is_first: bool,
+    /// Weights that have blown up give equal rewards, and so a zero gradient that would hide the fault.
+    sampled_soundly: bool,
 }
 
 struct Prepared<'a> {
@@ -61,7 +63,9 @@ impl<'r> Trainer<'r> {
                 let (old, reference) = (score(!is_first, Pass::Score)?, score(recipe.loss.kl > 0.0, Pass::Reference)?);
                 batches.push(Prepared { batch, old, reference });
             }
-            parts.push(Part { loss, batches, is_first });
+            let mut samples = groups.iter().flat_map(|group| &group.samples);
+            let sampled_soundly = samples.all(|sample| sample.answer.logprobs.iter().all(|value| value.is_finite()));
+            parts.push(Part { loss, batches, is_first, sampled_soundly });
         }
         Ok(parts)
     }
@@ -84,7 +88,8 @@ impl<'r> Trainer<'r> {
             has_reference: recipe.loss.kl > 0.0,
         };
         // An fp16 overflow costs another pass at a lower scale, not the rollout.
-        for scale in state.loss_scale.and_fallbacks().take(if scaled { usize::MAX } else { 1 }) {
+        let attempts = if scaled { usize::MAX } else { 1 };
+        for scale in state.loss_scale.and_fallbacks().take(if part.sampled_soundly { attempts } else { 0 }) {
             update.loss_scale = scaled.then(|| scale.factor(part.loss.tokens));
             let factor = update.loss_scale.unwrap_or(1.0);
             update.totals = self.accumulate_gradient(part, factor, times, progress)?;

@@ -54,7 +54,7 @@ impl Device for Cpu {
     }
 
     fn plan(&self, setup: &Setup) -> Result<Planned> {
-        plan::plan(setup, proc_bytes("/proc/meminfo", "MemTotal:"))
+        plan::plan(setup, host_memory())
     }
 
     fn load(&self, setup: &Setup, plan: MemoryPlan, weights: &dyn WeightSource) -> Result<Box<dyn Backend>> {
@@ -95,6 +95,12 @@ fn networks(setup: &Setup, weights: &dyn WeightSource) -> Result<(Network, Netwo
 
 fn has_own_learner(setup: &Setup) -> bool {
     setup.weights != Format::Native && setup.training.is_some_and(|training| !training.matched)
+}
+
+/// The machine's memory in bytes, or its container's limit where that is lower.
+pub fn host_memory() -> Option<u64> {
+    let limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    proc_bytes("/proc/meminfo", "MemTotal:").into_iter().chain(limit).min()
 }
 
 /// A figure in kB from one of Linux's status files.
