@@ -42,11 +42,17 @@ fn assert_holds(text: &str, parts: &[&str]) {
 fn runs_stand_side_by_side_with_their_times_and_trends() {
     let project = Project::new(&TinyModel::qwen2());
     write_run(&project, "a", "", &json!({}));
-    write_run(&project, "b", "", &json!({"rollout_time_s": 3.0, "step_time_s": 4.0, "reward": 0.35}));
+    write_run(
+        &project,
+        "b",
+        "rollout.kv = 'int8'",
+        &json!({"rollout_time_s": 3.0, "step_time_s": 4.0, "reward": 0.35}),
+    );
     let text = report(&project, &["a", "b"]);
     assert_holds(&text, &["rollout 505 ms 950 ms 50.0% 3.00 s 3.00 s 75.0%"]);
     assert_holds(&text, &["reward 0.222 0.582 rising 0.350 0.350 flat", "Advice for a Nothing stands out."]);
-    assert!(!text.contains("KL"), "{text}");
+    assert_holds(&text, &[r#"rollout.kv "native" "int8""#]);
+    assert!(!text.contains("KL") && !text.contains("seed"), "{text}");
 }
 
 #[test]

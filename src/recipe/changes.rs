@@ -29,7 +29,7 @@ impl Recipe {
     }
 
     /// Writing a default out is no change.
-    fn effective_values(&self) -> Result<BTreeMap<String, Value>> {
+    pub fn effective_values(&self) -> Result<BTreeMap<String, Value>> {
         let mut recipe = self.clone();
         recipe.rollout.matched = Some(self.rollout.matched());
         recipe.loss.clip_low = Some(self.loss.clip_low());

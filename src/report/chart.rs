@@ -73,6 +73,8 @@ impl Unit {
         };
         match (-(factor * spacing).log10() - 1e-9).ceil() as usize {
             0 => thousands(factor * value) + suffix,
+            5.. if value == 0.0 => format!("0{suffix}"),
+            5.. => format!("{:.1e}{suffix}", factor * value),
             decimals => format!("{:.decimals$}{suffix}", factor * value),
         }
     }
@@ -215,17 +217,26 @@ pub fn curves(title: &str, runs: &[History], log: fn(&History) -> &[Line], key: 
     })
 }
 
+/// One height for all runs' stage times. It leaves out rare slow steps, such as the first, which would flatten the rest.
+pub fn time_limit(runs: &[History]) -> f64 {
+    let limit = |run: &History| {
+        let times = column(&run.steps, "step_time_s");
+        let usual = 2.0 * quantile(&times, 0.8)?;
+        times.into_iter().filter(|&time| time <= usual).reduce(f64::max)
+    };
+    runs.iter().filter_map(limit).fold(0.0, f64::max)
+}
+
 /// One run's stage times, stacked.
-pub fn stage_times(title: &str, run: &History) -> Option<Chart> {
+pub fn stage_times(title: &str, run: &History, limit: f64) -> Option<Chart> {
     let (first_step, last_step) = (run.steps.first()?.step, run.steps.last()?.step);
     let steps = bucket_steps(last_step, run.steps.len());
     let bars = Bucket::split(&run.steps, steps)
         .map(|bucket| (STAGES.map(|(_, key)| mean(&column(bucket.lines, key)).unwrap_or(0.0)), bucket));
     let bars: Vec<_> = bars.collect();
     let totals: Vec<f64> = bars.iter().map(|(times, _)| times.iter().sum()).collect();
-    // A slow first step would flatten all the others.
     let tallest = quantile(&totals, 1.0)?;
-    let up = Axis::around([tallest.min(2.0 * quantile(&totals, 0.8)?)].into_iter());
+    let up = Axis::around([limit].into_iter());
     let across = Axis::steps(f64::from(first_step) - 0.5, f64::from(last_step) + 0.5);
 
     let mut stacks = vec![String::new(); STAGES.len()];

@@ -1,4 +1,4 @@
-//! Statistics of a column of metrics, and how its values read.
+//! Statistics of a column of metrics, and how values read.
 
 pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
@@ -72,6 +72,12 @@ pub fn seconds(time: f64) -> String {
         ..7200.0 => format!("{} min", number(time / 60.0)),
         _ => format!("{} h", number(time / 3600.0)),
     }
+}
+
+/// The last so many characters.
+pub fn ending(text: &str, length: usize) -> String {
+    let cut = text.char_indices().nth_back(length);
+    cut.map_or(text.into(), |(index, character)| format!("…{}", &text[index + character.len_utf8()..]))
 }
 
 #[cfg(test)]

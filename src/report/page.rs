@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 use super::advice::{self, Advice};
 use super::chart::{self, Chart, Unit};
 use super::history::{self, History, Line, Sample};
-use super::numbers::{number, thousands};
+use super::numbers::{ending, number, thousands};
 use super::tables::{self, STAGES, Table};
 
 /// The stylesheet has this many colours for runs.
@@ -69,11 +69,12 @@ pub fn render(runs: &[History]) -> Result<String> {
         chart::curves("Entropy", runs, steps, "entropy", Unit::Plain),
         chart::curves("Log-prob gap", runs, steps, "logprob_gap", Unit::Plain),
     ];
+    let time_limit = chart::time_limit(runs);
     let described = runs.iter().map(|run| {
         Ok(Run {
             name: &run.name,
             advice: advice::for_run(run),
-            times: chart::stage_times(if runs.len() > 1 { &run.name } else { "Time by stage" }, run),
+            times: chart::stage_times(if runs.len() > 1 { &run.name } else { "Time by stage" }, run, time_limit),
             sampled_steps: history::first_and_last_samples(&run.folder)?
                 .iter()
                 .map(|step| sampled_step(step))
@@ -116,11 +117,9 @@ fn sampled_step(samples: &[Sample]) -> SampledStep {
 }
 
 fn answer(sample: &Sample) -> Answer {
-    let text = sample.completion.trim_end();
-    let ending = text.char_indices().rev().nth(50).map_or(text.into(), |(start, _)| format!("…{}", &text[start..]));
     Answer {
         text: sample.completion.clone(),
-        ending,
+        ending: ending(sample.completion.trim_end(), 50),
         reward: if sample.reward.fract() == 0.0 { thousands(sample.reward) } else { number(sample.reward) },
         rewarded: sample.reward > 0.0,
         truncated: sample.truncated,

@@ -1,9 +1,11 @@
 //! The report's tables, which the terminal and the page both show. Each run has its own set of columns.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::history::{History, Line, column};
-use super::numbers::{Trend, mean, number, percent, quantile, seconds, thousands};
+use super::numbers::{Trend, ending, mean, number, percent, quantile, seconds, thousands};
 
 /// The parts of a step: what people read, and the metric.
 pub const STAGES: [(&str, &str); 6] = [
@@ -72,6 +74,7 @@ fn overview(runs: &[History]) -> Table {
     table.add("loss", runs, |run| {
         run.recipe.as_ref().map(|recipe| [format!("{}, lr {:e}", recipe.loss.kind, recipe.optimizer.lr)])
     });
+    add_other_differences(&mut table, runs);
     table.add("steps", runs, |run| {
         let done = thousands(run.steps.last().map_or(0, |line| line.step).into());
         Some([run
@@ -92,6 +95,28 @@ fn overview(runs: &[History]) -> Table {
         run.best_eval().map(|(step, best)| [format!("{} at step {}", percent(best), thousands(step.into()))])
     });
     table
+}
+
+/// Every other recipe key that tells the runs apart.
+fn add_other_differences(table: &mut Table, runs: &[History]) {
+    const ALWAYS_SHOWN: [&str; 8] = [
+        "model.name",
+        "rollout.prompts",
+        "rollout.answers",
+        "rollout.weights",
+        "rollout.matched",
+        "loss.kind",
+        "optimizer.lr",
+        "steps",
+    ];
+    const LONGEST: usize = 28;
+    let values = |run: &History| run.recipe.as_ref()?.effective_values().ok();
+    let recipes: Vec<_> = runs.iter().filter_map(values).collect();
+    let keys: BTreeSet<_> = recipes.iter().flat_map(|recipe| recipe.keys()).collect();
+    let differs = |key: &String| recipes.iter().any(|recipe| recipe.get(key) != recipes[0].get(key));
+    for key in keys.into_iter().filter(|key| differs(key) && !ALWAYS_SHOWN.contains(&key.as_str())) {
+        table.add(key, runs, |run| Some([ending(&values(run)?.get(key)?.to_string().replace('\n', " "), LONGEST)]));
+    }
 }
 
 /// A hub id stays whole; a folder keeps its last two parts.
@@ -120,7 +145,7 @@ fn learning(runs: &[History]) -> Table {
     };
     add("reward", "reward", number);
     let keys = runs.iter().filter_map(|run| run.steps.last()).flat_map(|line| line.fields.keys());
-    let parts: std::collections::BTreeSet<_> = keys.filter(|key| key.starts_with("reward/")).collect();
+    let parts: BTreeSet<_> = keys.filter(|key| key.starts_with("reward/")).collect();
     if parts.len() > 1 {
         parts.into_iter().for_each(|key| add(key, key, number));
     }
