@@ -37,9 +37,10 @@ impl Writer {
         let create = || {
             fs::create_dir_all(folder)?;
             for entry in fs::read_dir(folder)? {
-                let name = entry?.file_name();
+                let (name, length) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?.len())))?;
                 if name.to_str().is_some_and(|name| name.starts_with(FILE_PREFIX) && name.ends_with(FILE_SUFFIX)) {
-                    fs::remove_file(folder.join(name))?;
+                    // A TensorBoard that is watching stalls if its file vanishes, so that one stays a while, empty.
+                    if length > 0 { fs::write(folder.join(name), "")? } else { fs::remove_file(folder.join(name))? }
                 }
             }
             File::create(&path)
@@ -47,7 +48,7 @@ impl Writer {
         let file = create().with_context(|| format!("cannot write {}", path.display()))?;
         let mut writer = Self { path, file };
         writer.write(event(None, 0).bytes(EVENT_FILE_VERSION, b"brain.Event:2"))?;
-        // Tells a TensorBoard that is already watching to forget the files just removed.
+        // Tells a TensorBoard that is already watching to forget what it has read.
         let started = Message::default().integer(SESSION_STATUS, SESSION_STARTED);
         writer.write(event(None, 0).bytes(EVENT_SESSION_LOG, &started.0))?;
         Ok(writer)

@@ -121,11 +121,10 @@ fn the_page_is_whole_in_itself_and_text_stays_text() {
     project.grpo(&["report", "<i>\x1b[2J", "--html", "train.jsonl"]).is_refused("does not end in .html");
 }
 
-/// The step and value of each scalar named `tag` in the run's one event file.
+/// The step and value of each scalar named `tag` in the run's event files.
 fn scalars(project: &Project, tag: &str) -> Vec<(u8, f32)> {
-    let files: Vec<_> = fs::read_dir(project.path("run/tensorboard")).unwrap().collect();
-    assert_eq!(files.len(), 1);
-    let bytes = fs::read(files[0].as_ref().unwrap().path()).unwrap();
+    let files = fs::read_dir(project.path("run/tensorboard")).unwrap();
+    let bytes: Vec<u8> = files.flat_map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
     let before_value = [&[0x0a, tag.len() as u8], tag.as_bytes(), &[0x15]].concat();
     let (mut rest, mut found) = (&bytes[..], Vec::new());
     while let Some((length, framed)) = rest.split_first_chunk() {
