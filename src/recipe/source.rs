@@ -78,7 +78,11 @@ impl Source {
         };
         let parsed = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").parse::<Table>();
         let mut table = parsed.map_err(|error| {
-            let hint = if error.message().contains("escape") { BACKSLASH_HINT } else { "" };
+            let hint = match error.message() {
+                message if message.contains("escape") => BACKSLASH_HINT,
+                _ if text.contains(['\u{a0}', '\u{201c}', '\u{2018}']) => PASTE_HINT,
+                _ => "",
+            };
             bad_input!("{}", format!("{error}{hint}").trim_end())
         })?;
         tidy(&mut table, folder)?;
@@ -86,6 +90,7 @@ impl Source {
     }
 }
 
+const PASTE_HINT: &str = "The file has no-break spaces or curly quotes, as pasted text may: TOML needs plain ones";
 const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as in '\\boxed{}' or 'C:\\data'";
 
 /// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.

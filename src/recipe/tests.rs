@@ -153,3 +153,17 @@ fn only_changes_to_what_is_learned_count() {
     let cosine = "optimizer.schedule=cosine";
     assert_eq!(changes(&[cosine], &[cosine, "steps=9"]), ["steps: was 60, now 9"]);
 }
+
+#[test]
+fn text_pasted_from_a_page_names_its_fault() {
+    assert_refused(from_file(tempfile::tempdir().unwrap().path(), "steps =\u{a0}3"), "no-break spaces");
+}
+
+#[test]
+fn the_manual_has_every_key() {
+    let (manual, known) = (include_str!("../../docs/recipe.md"), keys::known());
+    let is_table = |key: &str| known.iter().any(|other| other.starts_with(&format!("{key}.")));
+    for key in known.iter().filter(|key| !is_table(key)) {
+        assert!(manual.contains(&format!("| `{key}` |")), "docs/recipe.md lacks {key}");
+    }
+}
