@@ -178,17 +178,18 @@ fn resume_says_what_it_found() {
 
 #[test]
 fn a_damaged_checkpoint_is_named_renamed_and_passed_over() {
+    type Spoil = fn(&mut Vec<u8>);
     let project = project();
     let settings = ["steps=3", "checkpoint.every=1"];
     project.train("unbroken", &settings).succeeds();
     project.train("run", &settings).succeeds();
-    let damage = |file: &str, spoil: fn(&mut Vec<u8>)| {
+    let damage = |file: &str, spoil: Spoil| {
         let file = format!("run/checkpoints/{file}");
         let mut bytes = project.read(&file);
         spoil(&mut bytes);
         project.write(&file, bytes);
     };
-    let spoilers: [(&str, fn(&mut Vec<u8>)); 4] = [
+    let spoilers: [(&str, Spoil); 4] = [
         ("second_moment.safetensors", |bytes| bytes[100_000] ^= 1),
         ("weights.safetensors", Vec::clear),
         ("checkpoint.json", |bytes| bytes.truncate(40)),

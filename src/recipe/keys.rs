@@ -91,20 +91,19 @@ pub fn check_known(table: &mut Table) -> Result<()> {
     let (known, names) = (known(), Vec::from_iter(table.keys().cloned()));
     let without_index =
         |key: &str| key.split('.').filter(|part| part.parse::<usize>().is_err()).collect::<Vec<_>>().join(".");
-    let keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
-    for key in keys.filter(|key| !known.contains(key)).take(1) {
-        return Err(bad_input!("unknown key `{key}`; the nearest known key is `{}`", nearest(&key, &known)));
+    let mut keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
+    match keys.find(|key| !known.contains(key)) {
+        Some(key) => Err(bad_input!("unknown key `{key}`; the nearest known key is `{}`", nearest(&key, &known))),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// The last part counts most, which also finds a key that stands in the wrong table.
 fn nearest<'a>(key: &str, known: &'a [String]) -> &'a str {
     let key = key.to_lowercase().replace("learning_rate", "lr");
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-    let likeness = |other: &str| {
-        strsim::normalized_damerau_levenshtein(&key, other) + 2.0 * strsim::jaro_winkler(&last(&key), &last(other))
-    };
+    let alike = strsim::normalized_damerau_levenshtein;
+    let likeness = |other: &str| alike(&key, other) + 2.0 * alike(&last(&key), &last(other));
     known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
 }
 

@@ -12,7 +12,6 @@ use super::checkpoint::{PARTS, write_manifest, write_part};
 use super::folder::{remove_folder, rename_durably};
 use super::store::Store;
 use crate::backend::Learner;
-use crate::backend::cpu::host_memory;
 use crate::error::bad_input;
 use crate::model::Layout;
 use crate::recipe::Recipe;
@@ -34,10 +33,10 @@ pub struct Saver {
 pub struct Snapshot(State);
 
 impl Saver {
-    pub fn new(folder: &RunFolder, layout: Layout, keep: usize) -> Self {
+    pub fn new(folder: &RunFolder, layout: Layout, keep: usize, host_memory: Option<u64>) -> Self {
         let elements = layout.elements();
         // A larger state goes through one buffer, and only its last part is written in the background.
-        let fits = host_memory().is_none_or(|bytes| (PARTS.len() * 4 * elements) as u64 <= bytes / 2);
+        let fits = host_memory.is_none_or(|bytes| (PARTS.len() * 4 * elements) as u64 <= bytes / 2);
         let count = if fits { PARTS.len() } else { 1 };
         // Zeros would be mapped lazily, and the first save would wait for the page faults.
         let worker = thread::spawn(move || Ok((0..count).map(|_| vec![1.0; elements]).collect()));
@@ -120,5 +119,37 @@ pub fn check_disk(folder: &RunFolder, recipe: &Recipe, trained: &Layout, model: 
             HumanBytes(final_model),
         )),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::Device;
+    use crate::backend::cpu::Cpu;
+    use crate::model::Model;
+    use crate::tiny_model::TinyModel;
+
+    #[test]
+    fn a_state_too_large_for_host_memory_gives_the_same_checkpoint() {
+        let scratch = tempfile::tempdir().unwrap();
+        TinyModel::qwen2().write(scratch.path());
+        let model = Model::open(scratch.path()).unwrap();
+        let mut recipe = Recipe::default();
+        recipe.rollout.max_tokens = 4;
+        let setup = recipe.setup(&model.config, 4);
+        let mut backend = Cpu.load(&setup, Cpu.plan(&setup).unwrap().plan, &model).unwrap();
+        backend.write_state(PARTS[1], 0, &[1.0]).unwrap();
+
+        let manifests = [("roomy", None), ("cramped", Some(1))].map(|(name, host_memory)| {
+            let folder = RunFolder::at(&scratch.path().join(name));
+            let mut saver = Saver::new(&folder, setup.trained_layout(), 1, host_memory);
+            let snapshot = saver.snapshot(&mut *backend, State::default()).unwrap();
+            saver.commit(snapshot, Vec::new());
+            saver.wait().unwrap();
+            (saver.buffers.len(), fs::read(Store(&folder).open(0).unwrap().path.join("checkpoint.json")).unwrap())
+        });
+        let [(3, roomy), (1, cramped)] = manifests else { panic!("both took the same path") };
+        assert_eq!(roomy, cramped);
     }
 }

@@ -64,7 +64,7 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     let state = trainer.state;
     let session = Session {
         logs: Logs::open(folder, (state.step > 0).then_some(state.step))?,
-        saver: Saver::new(folder, inputs.setup().trained_layout(), recipe.checkpoint.keep),
+        saver: Saver::new(folder, inputs.setup().trained_layout(), recipe.checkpoint.keep, backend::cpu::host_memory()),
         progress: Progress::new(state.step, recipe.steps),
         summary: Summary::default(),
         saved_step: state.step,
