@@ -183,7 +183,7 @@ impl Repository {
 
     fn not_found(&self) -> anyhow::Error {
         let what = if self.kind == Kind::Model { "neither a folder nor a model" } else { "not a data set" };
-        bad_input!("{} is {what} on the hub: check the name, or set HF_TOKEN if it is private", self.id)
+        bad_input!("{} is {what} on the hub: check the name, and HF_TOKEN if it is private", self.id)
     }
 
     fn lacks(&self, file: &str) -> anyhow::Error {

@@ -263,11 +263,22 @@ fn reward_that_ends(project: &Project, answers: usize, ending: &str) -> &'static
 #[test]
 fn a_second_signal_exits_at_once() {
     let project = project();
-    let hangs = reward_that_ends(&project, 1, "echo hanging >&2; cat >/dev/null; exit");
+    let hangs = reward_that_ends(&project, 1 + 16, "echo hanging >&2; cat >/dev/null; exit");
     let mut child = run_until(job(&project, "run", &[hangs]), "hanging");
-    signal(&child, "INT");
-    signal(&child, "TERM");
+    // Stopped meanwhile, it has no time to save between the two.
+    ["STOP", "INT", "TERM", "CONT"].into_iter().for_each(|name| signal(&child, name));
     assert!(matches!(child.wait().unwrap().code(), Some(130 | 143)));
+    assert!(!project.path("run/checkpoints/step-000001").exists());
+}
+
+#[test]
+fn a_signal_does_not_wait_for_a_slow_reward() {
+    let project = project();
+    let hangs = reward_that_ends(&project, 1 + 16, "echo hanging >&2; cat >/dev/null; exit");
+    let mut child = run_until(job(&project, "run", &[hangs, "reward.timeout_s=1e6"]), "hanging");
+    signal(&child, "TERM");
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+    assert_eq!(checkpoints(&project, "run"), ["step-000001"]);
 }
 
 #[test]

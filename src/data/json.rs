@@ -3,6 +3,7 @@
 use serde_json::value::RawValue;
 
 use super::cell::Cell;
+use super::excerpt;
 use super::source::{LineCounter, Place, Row, check_size};
 
 pub fn rows(text: &str) -> Result<Vec<Row>, String> {
@@ -11,7 +12,11 @@ pub fn rows(text: &str) -> Result<Vec<Row>, String> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
     loop {
         let place = lines.at(values.byte_offset());
-        let invalid = |error: serde_json::Error| format!("{place} is not valid JSON: {error}");
+        let invalid = |error: serde_json::Error| {
+            let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+            let near = &line[line.floor_char_boundary(error.column().saturating_sub(30))..];
+            format!("not valid JSON from {place} on: {error}, near {}", excerpt(near))
+        };
         let Some(value) = values.next().transpose().map_err(invalid)? else { return Ok(rows) };
         if value.get().starts_with('[') {
             for item in serde_json::from_str::<Vec<&RawValue>>(value.get()).map_err(invalid)? {

@@ -32,6 +32,7 @@ use template::Template;
 
 /// No tokenizer averages this many bytes a token, so a longer prompt is too long without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
+const CHUNK_ROWS: usize = 512;
 const FAULTS_SHOWN: usize = 5;
 
 pub struct Dataset {
@@ -61,15 +62,18 @@ pub struct Problem {
 /// `source` is a file, `hf://datasets/OWNER/NAME/FILE` or `builtin:NAME`.
 pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
     let (reader, rows) = RowReader::open(source, settings, tokenizer, needs)?;
-    let outcomes: Vec<_> = rows.into_par_iter().map(|row| (row.place, reader.problem(&row.cells))).collect();
-
-    let total = outcomes.len();
+    let total = rows.len();
     let (mut problems, mut faults, mut too_long) = (Vec::with_capacity(total), Vec::new(), 0);
-    for (place, outcome) in outcomes {
-        match outcome {
-            Ok(Some(problem)) => problems.push(problem),
-            Ok(None) => too_long += 1,
-            Err(fault) => faults.push((place, fault)),
+    for chunk in rows.chunks(CHUNK_ROWS) {
+        let outcomes: Vec<_> = chunk.par_iter().map(|row| reader.problem(&row.cells)).collect();
+        for (row, outcome) in chunk.iter().zip(&outcomes) {
+            match outcome {
+                // Kept where it was made, among the tokenizer's many small allocations, each problem would fragment
+                // that thread's heap and slow down every later row.
+                Ok(Some(problem)) => problems.push(problem.clone()),
+                Ok(None) => too_long += 1,
+                Err(fault) => faults.push((row.place, fault.clone())),
+            }
         }
     }
 

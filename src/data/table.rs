@@ -98,13 +98,13 @@ pub fn check_answer(answer: &str, separator: u8) -> Result<(), String> {
                 "may have a decimal comma: write 2.5 for a number, or 2, 5 for a list",
             ),
             (r"^-?\d{1,3}(\.\d{3}){2,}$", "has points between its thousands: write it without them"),
-            (r"^-?\d\.\d{2,}E\+\d\d$", "may have lost digits in a spreadsheet: format the column as text"),
+            (r"^-?\d\.\d{1,5}E\+(1[1-9]|[2-9]\d)$", "may have lost digits in a spreadsheet: format the column as text"),
             (
                 r"^\d\d?-(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)$",
                 "looks like a fraction that a spreadsheet made a date: format the column as text",
             ),
             (r"^(\(\d+(\.\d+)?\)|[\d.,]+-)$", "may be a negative number: write the minus sign first"),
-            (r"^(#[A-Z/0]+[!?]?|N/?A|n/a|NULL|null)$", "stands for a missing value"),
+            (r"^(#[A-Z/0]+[!?]?|NA)$", "stands for a missing value"),
         ]
         .map(|(pattern, fault)| (Regex::new(pattern).expect("the pattern is valid"), fault))
     });

@@ -109,7 +109,8 @@ fn doubtful_tables_are_refused_by_line() {
 
 #[test]
 fn broken_files_are_refused_by_name() {
-    assert_refused("t.jsonl", format!("{CLEAN}\n{{\"question\": \"a\n"), "", "line 4 is not valid JSON");
+    assert_refused("t.jsonl", format!("{CLEAN}\n{{\"question\": \"a\n"), "", "not valid JSON from line 4 on");
+    assert_refused("t.json", "[\n{\"answer\": NaN}]", "", r#"line 2 column 12, near "{\"answer\": NaN}]""#);
     assert_refused("t.json", "[1]", "", "row 1 is not a JSON object");
     assert_refused("t.xlsx", "", "", ".csv");
     assert_refused("t.parquet", &MESSAGES[..MESSAGES.len() / 2], "", "not a readable Parquet file");

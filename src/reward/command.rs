@@ -21,6 +21,9 @@ const POLL: Duration = Duration::from_millis(10);
 /// How long a program has to exit by itself, once its input or output has closed.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// An error from it ends the wait for the program.
+pub type GoOn<'run> = &'run dyn Fn() -> Result<()>;
+
 #[derive(Serialize)]
 struct Request<'step> {
     id: usize,
@@ -76,10 +79,12 @@ impl Program {
         Ok(Self { label, child, requests: Some(requests), replies, next_id: 0, timeout })
     }
 
-    pub fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<f64>> {
+    pub fn score(&mut self, attempts: &[Attempt], go_on: GoOn) -> Result<Vec<f64>> {
         let first_id = self.next_id;
         self.send(attempts)?;
-        self.collect(first_id, attempts.len()).map_err(|fault| anyhow!("the reward command `{}` {fault}", self.label))
+        let rewards = self.collect(first_id, attempts.len(), go_on);
+        go_on()?;
+        rewards.map_err(|fault| anyhow!("the reward command `{}` {fault}", self.label))
     }
 
     fn send(&mut self, attempts: &[Attempt]) -> Result<()> {
@@ -98,12 +103,13 @@ impl Program {
         Ok(())
     }
 
-    fn collect(&mut self, first_id: usize, count: usize) -> Result<Vec<f64>, String> {
+    fn collect(&mut self, first_id: usize, count: usize, go_on: GoOn) -> Result<Vec<f64>, String> {
         let deadline = Instant::now() + self.timeout;
         let mut rewards = vec![None; count];
         for received in 0..count {
-            let line =
-                self.next_line(deadline).map_err(|fault| format!("{fault}, after {received} of {count} rewards"))?;
+            let line = self
+                .next_line(deadline, go_on)
+                .map_err(|fault| format!("{fault}, after {received} of {count} rewards"))?;
             let Reply { id, reward } = serde_json::from_slice(&line).map_err(|_| {
                 format!(
                     "wrote {}, which is not {{\"id\": the id, \"reward\": a finite number}}. Other output belongs on standard error",
@@ -119,12 +125,12 @@ impl Program {
         Ok(rewards.into_iter().flatten().collect())
     }
 
-    fn next_line(&mut self, deadline: Instant) -> Result<Vec<u8>, String> {
+    fn next_line(&mut self, deadline: Instant, go_on: GoOn) -> Result<Vec<u8>, String> {
         let ended = |status: Option<ExitStatus>| match status {
             Some(status) => format!("ended ({status})"),
             None => "closed its standard output".to_owned(),
         };
-        while Instant::now() < deadline {
+        while Instant::now() < deadline && go_on().is_ok() {
             match self.replies.recv_timeout(POLL) {
                 Ok(line) => return Ok(line),
                 Err(RecvTimeoutError::Disconnected) => return Err(ended(self.exit_within(GRACE))),

@@ -17,7 +17,8 @@ pub use settings::{Needs, RewardKind, RewardSettings};
 
 use crate::data::Problem;
 use crate::error::bad_input;
-use command::Program;
+use crate::interrupt::Interrupt;
+use command::{GoOn, Program};
 
 const DEFAULT_TIMEOUT_S: f64 = 600.0;
 
@@ -35,6 +36,7 @@ pub struct Rewards {
     names: Vec<String>,
     weights: Vec<f64>,
     scorers: Vec<Scorer>,
+    interrupt: Option<Interrupt>,
 }
 
 impl Rewards {
@@ -53,7 +55,13 @@ impl Rewards {
             names.push(name);
         }
         let scorers = settings.iter().map(|reward| Scorer::start(reward, max_tokens, folder)).collect::<Result<_>>()?;
-        Ok(Self { names, weights: settings.iter().map(|reward| reward.weight).collect(), scorers })
+        let weights = settings.iter().map(|reward| reward.weight).collect();
+        Ok(Self { names, weights, scorers, interrupt: None })
+    }
+
+    /// Lets a signal end the wait for a slow reward program.
+    pub fn stop_on(&mut self, interrupt: &Interrupt) {
+        self.interrupt = Some(interrupt.clone());
     }
 
     /// One for each reward, all different.
@@ -67,7 +75,8 @@ impl Rewards {
 
     /// For each reward, one unweighted value an attempt.
     pub fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<Vec<f64>>> {
-        self.scorers.iter_mut().map(|scorer| scorer.score(attempts)).collect()
+        let go_on = || self.interrupt.as_ref().map_or(Ok(()), Interrupt::check);
+        self.scorers.iter_mut().map(|scorer| scorer.score(attempts, &go_on)).collect()
     }
 }
 
@@ -92,7 +101,7 @@ impl Scorer {
         })
     }
 
-    fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<f64>> {
+    fn score(&mut self, attempts: &[Attempt], go_on: GoOn) -> Result<Vec<f64>> {
         match self {
             Self::Math => attempts.iter().map(math_reward).collect(),
             Self::Regex(pattern) => {
@@ -102,7 +111,7 @@ impl Scorer {
                 let (limit, end) = (*soft_limit as f64, *max_tokens as f64);
                 Ok(attempts.iter().map(|attempt| ((limit - attempt.tokens as f64) / (end - limit)).min(0.0)).collect())
             }
-            Self::Command(program) => program.score(attempts),
+            Self::Command(program) => program.score(attempts, go_on),
         }
     }
 }

@@ -61,6 +61,7 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     inputs.warnings().iter().for_each(console::warn);
 
     let trainer = load_trainer(recipe, &*device?, &inputs, earlier, origin, launch)?;
+    inputs.rewards.stop_on(&launch.interrupt);
     let state = trainer.state;
     let session = Session {
         logs: Logs::open(folder, (state.step > 0).then_some(state.step))?,

@@ -29,7 +29,7 @@ pub struct Inputs<'r> {
     pub revision: Option<String>,
     pub train: Option<Dataset>,
     pub eval: Option<Dataset>,
-    rewards: Rewards,
+    pub rewards: Rewards,
 }
 
 impl<'r> Inputs<'r> {

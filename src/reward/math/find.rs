@@ -84,7 +84,7 @@ pub fn marked(text: &str, truncated: bool) -> Option<Final<'_>> {
 /// `####` also starts a Markdown heading.
 fn is_heading(rest: &str) -> bool {
     static HEADING: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r"(?i-u)^[ *]{0,4}(?:(?:step|case|part) [0-9]|[0-9]{1,2}\. [*a-z]{3}|[a-z ]{3,60}:\*{0,2}\r?\n)";
+        let pattern = r"(?i-u)^[ *]{0,4}(?:(?:step|case|part) [0-9]|[0-9]{1,2}\. [*a-z]{3}|(?:[a-z ]{3,60}:|(?:final )?answer|solution)[* \r]{0,4}\n)";
         Regex::new(pattern).expect("the pattern is valid")
     });
     HEADING.is_match(rest)

@@ -35,7 +35,8 @@ impl Reference {
         if count("{") != count("}") {
             return Err("has unbalanced braces".to_owned());
         }
-        if tokens.iter().all(|token| ["{", "}", "-", "?", ".", "nan"].contains(&token.text.as_str())) {
+        let placeholder = text.trim().eq_ignore_ascii_case("n/a");
+        if placeholder || tokens.iter().all(|token| token.is_any(&["{", "}", "-", "?", ".", "nan", "null"])) {
             return Err("holds no value".to_owned());
         }
         if tokens.iter().filter(|token| token.is_long_word()).count() > MAX_REFERENCE_WORDS {

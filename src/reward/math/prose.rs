@@ -4,7 +4,7 @@ use super::token::{FUNCTIONS, Kind, Token};
 
 const HEDGES: [&str; 7] = ["or", "maybe", "perhaps", "possibly", "either", "alternatively", "unless"];
 /// With one of these beside it, a number is not the value that is meant.
-const MODIFIERS: &str = "not no never isn than least most between plus twice double half halves third thirds quarter \
+const MODIFIERS: &str = "not no never isn than least most between plus twice double half halves thirds quarter \
                          fourths fifths tenths hundredths root squared cubed factorial power below above under over \
                          hundred thousand million billion trillion mod";
 /// What follows these explains the answer.
@@ -44,15 +44,17 @@ pub fn without_lead_in(tokens: &[Token]) -> &[Token] {
     if ends_in_a_word && !rest.is_empty() { rest } else { tokens }
 }
 
-/// Whether `tokens`, which follow a number, only say what it counts.
-pub fn is_unit(tokens: &[Token]) -> bool {
+/// Whether `tokens`, which follow a value that ends in `previous`, only say what it counts.
+pub fn is_unit(previous: &Token, tokens: &[Token]) -> bool {
     let Some(first) = tokens.iter().find(|token| !token.is_any(&["(", "/"])) else { return tokens.is_empty() };
     let known = listed(SHORT_UNITS, first);
     let letters = first.text.chars().count();
-    let in_another_script = first.text.chars().all(|letter| letter >= '\u{400}' && letter < '\u{1d400}');
+    let in_another_script = first.text.chars().all(|letter| ('\u{400}'..'\u{1d400}').contains(&letter));
     let starts_well = match letters {
         _ if in_another_script => true,
-        1 => known && first.spaced,
+        _ if first.upright => !first.is_any(&["i", "e"]),
+        1 if first.is("a") => tokens.get(1).is_some_and(Token::is_long_word),
+        1 => known && first.spaced && previous.kind == Kind::Number,
         2 => known,
         _ => first.spaced || first.is_any(&["min", "mph", "lbs"]),
     };

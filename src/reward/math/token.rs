@@ -16,6 +16,8 @@ pub struct Token {
     pub text: String,
     /// Whether space comes before it.
     pub spaced: bool,
+    /// Whether it starts a `\text{}` or follows a degree sign, where a letter is a unit and not a variable.
+    pub upright: bool,
 }
 
 impl Token {
@@ -39,7 +41,7 @@ const WRAPPERS: &str =
 /// Commands that only set the layout, and the signs of currency, percent and degrees.
 const IGNORED: &str = "left right big Big bigg Bigg bigl bigr Bigl Bigr displaystyle textstyle quad qquad , ; : ! ( ) [ ] $ % \
                        degree euro pounds yen";
-const IGNORED_LETTERS: &str = "$€£¥₹¢%°`\"“”~\u{200b}\u{feff}";
+const IGNORED_LETTERS: &str = "$€£¥₹¢%`\"“”\u{200b}\u{feff}";
 /// Each spelling, then the one that we keep.
 const SYNONYMS: [(&[&str], &str); 19] = [
     (&["\\dfrac", "\\tfrac", "\\cfrac"], "\\frac"),
@@ -70,8 +72,15 @@ const VULGAR_FRACTIONS: [(char, &str, &str); 6] =
 
 pub fn tokenize(text: &str) -> Vec<Token> {
     let text: String = text.chars().map(narrow).collect();
-    let mut lexer =
-        Lexer { rest: &text, tokens: Vec::new(), spaced: false, braces: Vec::new(), brackets: 0, in_list: false };
+    let mut lexer = Lexer {
+        rest: &text,
+        tokens: Vec::new(),
+        spaced: false,
+        upright: false,
+        braces: Vec::new(),
+        brackets: 0,
+        in_list: false,
+    };
     while let Some(letter) = lexer.rest.chars().next() {
         lexer.step(letter);
     }
@@ -91,9 +100,10 @@ struct Lexer<'text> {
     rest: &'text str,
     tokens: Vec<Token>,
     spaced: bool,
+    upright: bool,
     /// For each open brace, whether it belongs to a wrapper and so makes no token.
     braces: Vec<bool>,
-    /// Inside brackets a comma separates elements, never thousands.
+    /// Inside brackets a comma separates elements: `(1,200)` is a pair.
     brackets: usize,
     /// In a run such as `1,2,300`, whose commas are known to separate elements.
     in_list: bool,
@@ -111,7 +121,8 @@ impl<'text> Lexer<'text> {
             let word = self.take_while(is_letter).to_lowercase();
             return self.push(Kind::Word, &word);
         }
-        if ["^\\circ", "^{\\circ}", "^°"].iter().any(|degrees| self.eat(degrees)) {
+        if ["^\\circ", "^{\\circ}", "^°", "°"].iter().any(|degrees| self.eat(degrees)) {
+            self.upright = true;
             return;
         }
         if self.eat("**") {
@@ -155,6 +166,7 @@ impl<'text> Lexer<'text> {
                 self.braces.push(true);
             }
             self.spaced = true;
+            self.upright = ["text", "textrm", "mathrm", "mbox"].contains(&name);
         } else if listed(IGNORED) || name.trim().is_empty() {
             self.spaced |= !"$%".contains(name);
         } else if FUNCTIONS.contains(&name) {
@@ -218,7 +230,7 @@ impl<'text> Lexer<'text> {
         let separators = [",\\!", "{,}", "\\,", "\\ ", " ", "\u{a0}", "\u{2009}", "\u{202f}", "'", ","];
         let separator = separators.into_iter().find(|separator| self.rest.starts_with(separator))?;
         let (group, rest) = self.rest[separator.len()..].split_at_checked(3)?;
-        let is_element = separator == "," && (self.brackets > 0 || self.in_list);
+        let is_element = separator == "," && (self.brackets > 0 || self.in_list) && !group.starts_with('0');
         let is_mixed_number = separator == " " && rest.starts_with('/');
         if is_element || is_mixed_number || !group.bytes().all(|byte| byte.is_ascii_digit()) || starts_with_digit(rest)
         {
@@ -242,7 +254,8 @@ impl<'text> Lexer<'text> {
             ")" | "]" | "\\}" => self.brackets = self.brackets.saturating_sub(1),
             _ => {}
         }
-        self.tokens.push(Token { kind, text: text.to_owned(), spaced: std::mem::take(&mut self.spaced) });
+        let (spaced, upright) = (std::mem::take(&mut self.spaced), std::mem::take(&mut self.upright));
+        self.tokens.push(Token { kind, text: text.to_owned(), spaced, upright });
     }
 
     fn eat(&mut self, prefix: &str) -> bool {

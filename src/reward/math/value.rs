@@ -100,7 +100,7 @@ fn read(tokens: &[Token], depth: usize, budget: &mut Budget) -> Value {
 
 fn scalar(tokens: &[Token], budget: &mut Budget) -> Value {
     match arithmetic::evaluate(tokens, budget) {
-        Some((number, rest)) if prose::is_unit(rest) => Value::Number(number),
+        Some((number, rest)) if prose::is_unit(&tokens[tokens.len() - rest.len() - 1], rest) => Value::Number(number),
         _ => text(tokens),
     }
 }
