@@ -40,14 +40,16 @@ def main() -> None:
         exact, ours, theirs = (pathlib.Path(folder, f"{name}.gguf") for name in ("exact", "ours", "theirs"))
         export = [options.grpo, "export", options.run, "--to"]
         subprocess.run([*export, exact, "--quant", "native", "--dtype", "f32"], check=True, capture_output=True)
-        weights = {tensor.name: tensor.data for tensor in gguf.GGUFReader(exact).tensors}
+        weights: dict[str, np.ndarray] = {tensor.name: tensor.data for tensor in gguf.GGUFReader(exact).tensors}
         for kind in ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"):
             subprocess.run([*export, ours, "--quant", kind.lower()], check=True, capture_output=True)
             # Not --pure, which aborts on rows that do not divide by 256.
             quantize = ["llama-quantize", "--tensor-type", f"blk={kind}"]
             subprocess.run([*quantize, exact, theirs, kind], check=True, capture_output=True)
             our_error, their_error = (relative_error(file, weights, kind) for file in (ours, theirs))
-            print(f"{kind}: ours {our_error:.5f}, llama-quantize {their_error:.5f}, ratio {our_error / their_error:.3f}")
+            print(
+                f"{kind}: ours {our_error:.5f}, llama-quantize {their_error:.5f}, ratio {our_error / their_error:.3f}"
+            )
             passed &= our_error <= TOLERANCE * their_error
             ours.unlink()
     sys.exit(not passed)

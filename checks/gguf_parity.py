@@ -114,7 +114,9 @@ log.samples = -1
                     gaps.append(abs(theirs - ours))
     gap = statistics.mean(gaps)
     passed = same_prompts and gap <= (LIMIT if shape or weights == "native" else REAL_QUANTIZED_LIMIT)
-    print(f"{'ok' if passed else 'FAILED':6} {name:12} gap {gap:.4f} over {len(gaps)} tokens, same prompts: {same_prompts}")
+    print(
+        f"{'ok' if passed else 'FAILED':6} {name:12} gap {gap:.4f} over {len(gaps)} tokens, same prompts: {same_prompts}"
+    )
     return passed
 
 

@@ -30,7 +30,10 @@ def serve(model: pathlib.Path, slots: int = 1) -> Iterator[Post]:
 
     command = ["llama-server", "--model", str(model), "--host", "127.0.0.1", "--port", str(port), "--jinja"]
     command += ["--parallel", str(slots), "--ctx-size", str(1024 * slots)]
-    with tempfile.TemporaryFile("w+", errors="replace") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
+    ):
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}/health"):

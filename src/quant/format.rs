@@ -81,7 +81,7 @@ impl Format {
     }
 
     /// The format of the embedding and the head when the layers take this one. docs/quantization.md has the
-    /// measurements: each choice adds at most a tenth to the layers' own log-prob gap.
+    /// measurements.
     pub fn for_vocabulary(self) -> Self {
         match self {
             Self::Native => self,
