@@ -12,8 +12,9 @@ import subprocess
 import sys
 import tempfile
 
-import gguf
 import numpy as np
+
+import gguf
 
 TOLERANCE = 1.03
 
