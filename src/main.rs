@@ -30,7 +30,7 @@ use clap::Parser;
 fn main() -> ExitCode {
     let launched = Instant::now();
     // SAFETY: no other thread has been started.
-    unsafe { backend::cpu::Cpu::count_cores_once() };
+    unsafe { backend::cpu::Cpu::set_thread_counts() };
     let run = |interrupt| cli::Cli::parse().run(launched, interrupt);
     let Err(error) = interrupt::Interrupt::listen().and_then(run) else { return ExitCode::SUCCESS };
     if let Some(interrupted) = error.downcast_ref::<interrupt::Interrupted>() {

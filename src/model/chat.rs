@@ -58,6 +58,7 @@ fn compile(source: &str, special_tokens: &[(&'static str, String)]) -> Result<En
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    environment.add_test("iterable", |value: &Value| !value.is_none() && minijinja::tests::is_iterable(value));
     environment.add_function("strftime_now", format_fixed_date);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))

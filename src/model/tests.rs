@@ -203,7 +203,7 @@ fn templates_render_as_in_transformers_or_fail_by_name() {
     };
     for (template, expected) in [
         ("{{ bos_token + messages[-1]['content'].strip().split(' ')[1].upper() + eos_token }}", "<s><DOG></s>"),
-        ("  {% if tools is none %}\r\na\r\n  {% endif %}\r\nb\r\n", "a\nb"),
+        ("  {% if tools is none and tools is not iterable %}\r\na\r\n  {% endif %}\r\nb\r\n", "a\nb"),
         (r#"{{ messages | tojson }}"#, r#"[{"role": "user", "content": " bad <dog> "}]"#),
         (r#"{{ "é'\\u003c" | tojson }}"#, r#""é'\\u003c""#),
         ("a {%- generation %}b{% endgeneration -%} c", "abc"),

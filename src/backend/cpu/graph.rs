@@ -1,11 +1,15 @@
-//! Two additions to candle's autograd: a backward pass from a given gradient, and functions that run piece by piece.
+//! Additions to candle's autograd: a given gradient, a quicker linear layer, and functions that run piece by piece.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use candle_core::backend::BackendStorage;
 use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Storage, Tensor, Var, bail};
 use rayon::prelude::*;
+
+/// By an operation's input, and by its weights.
+type Gradients = (Option<Tensor>, Option<Tensor>);
 
 /// Lends a contiguous tensor's values, without a copy.
 pub fn with_values<T>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> T) -> Result<T> {
@@ -50,6 +54,37 @@ impl CustomOp1 for GivenGradient {
     }
 }
 
+/// `input` times the transpose of `weights`.
+pub fn linear(input: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    // In this order the weights are read as they lie, which for a few rows is nearly twice as quick.
+    if input.dim(0)? <= 32 { weights.matmul(&input.t()?)?.t()?.contiguous() } else { input.apply_op2(weights, Linear) }
+}
+
+/// Candle would build the gradient of a transposed view transposed, and be slow to turn it back.
+struct Linear;
+
+impl CustomOp2 for Linear {
+    fn name(&self) -> &'static str {
+        "linear"
+    }
+
+    fn cpu_fwd(
+        &self,
+        input: &CpuStorage,
+        layout: &Layout,
+        weights: &CpuStorage,
+        weights_layout: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        let ((rows, inputs), outputs) = (layout.shape().dims2()?, weights_layout.dims()[0]);
+        let product = input.matmul(weights, (1, rows, outputs, inputs), layout, &weights_layout.transpose(0, 1)?)?;
+        Ok((product, (rows, outputs).into()))
+    }
+
+    fn bwd(&self, input: &Tensor, weights: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Gradients> {
+        Ok((Some(gradient.matmul(weights)?.detach()), Some(gradient.t()?.matmul(input)?.detach())))
+    }
+}
+
 /// Some rows of an output. They depend on the input's `context` rows, followed by these same rows.
 #[derive(Clone, Debug, Default)]
 pub struct Piece {
@@ -74,9 +109,9 @@ impl Piece {
     }
 }
 
-/// Joins `function(rows, input rows, weights)` over `pieces`, which cover the input's rows in order. Candle's
-/// element-wise operations use one core and keep every intermediate. Pieces run on all cores and keep nothing: the
-/// backward pass computes each again and differentiates it with autograd.
+/// Joins `function(rows, input rows, weights)` over `pieces`, which cover the input's rows in order. Candle
+/// keeps every intermediate result. Pieces stay in cache, run on all cores and keep nothing: the backward pass
+/// computes each again and differentiates it with autograd.
 pub fn piecewise<F>(input: &Tensor, weights: Option<&Tensor>, pieces: &Arc<[Piece]>, function: F) -> Result<Tensor>
 where
     F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
@@ -114,13 +149,7 @@ impl<F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Sync> CustomOp2 f
         Ok((CpuStorage::F32(output), shape))
     }
 
-    fn bwd(
-        &self,
-        input: &Tensor,
-        weights: &Tensor,
-        _: &Tensor,
-        gradient: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+    fn bwd(&self, input: &Tensor, weights: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Gradients> {
         let width = input.dim(1)?;
         let differentiate = |piece: &Piece| -> Result<(Tensor, Option<Tensor>)> {
             let input = with_values(input, |whole| piece.input(whole, width))??;

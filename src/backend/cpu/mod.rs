@@ -27,15 +27,18 @@ use state::State;
 pub struct Cpu;
 
 impl Cpu {
-    /// Unless this variable is set, candle reads `/proc/cpuinfo` again for every matrix product.
+    /// Candle takes its thread counts from the environment. Unset, it reads `/proc/cpuinfo` for every matrix product,
+    /// and starts a second pool of threads whose busy waiting starves the first.
     ///
     /// # Safety
     /// No other thread may be running.
-    pub unsafe fn count_cores_once() {
-        if env::var_os("RAYON_NUM_THREADS").is_none() {
-            let cores = thread::available_parallelism().map_or(1, usize::from);
-            // SAFETY: the caller has no other thread that could be reading the environment.
-            unsafe { env::set_var("RAYON_NUM_THREADS", cores.to_string()) };
+    pub unsafe fn set_thread_counts() {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        for (name, threads) in [("RAYON_NUM_THREADS", cores), ("CANDLE_NUM_THREADS", 1)] {
+            if env::var_os(name).is_none() {
+                // SAFETY: the caller has no other thread that could be reading the environment.
+                unsafe { env::set_var(name, threads.to_string()) };
+            }
         }
     }
 }

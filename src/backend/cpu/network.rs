@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{D, Device, Result, Tensor};
 
-use super::graph::{Piece, piecewise, with_values};
+use super::graph::{Piece, linear, piecewise};
 use super::parameters::{Loader, Parameter};
 use crate::model::{Config, Layout, WeightSource};
 use crate::quant::Format;
@@ -70,11 +70,7 @@ impl Network {
     }
 
     pub fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
-        let (hidden, vocab) = self.embedding.variable.dims2()?;
-        let rows = with_values(&self.embedding.variable, |table| {
-            tokens.iter().flat_map(|&token| table[token as usize..].iter().step_by(vocab)).copied().collect()
-        })?;
-        Tensor::from_vec::<_, f32>(rows, (tokens.len(), hidden), &Device::Cpu)
+        Ok(self.embedding.variable.index_select(&Tensor::new(tokens, &Device::Cpu)?, 0)?.detach())
     }
 }
 
@@ -90,7 +86,7 @@ impl Layer {
 
     /// Each row's queries, keys and values, after RoPE.
     pub fn project(&self, stream: &Tensor, rotary: &Rotary) -> Result<Tensor> {
-        let qkv = norm(stream, &self.attention_norm, self.config.norm_eps)?.matmul(&self.qkv.variable)?;
+        let qkv = linear(&norm(stream, &self.attention_norm, self.config.norm_eps)?, &self.qkv.variable)?;
         let weights = self.qkv_bias.as_ref().or(self.qk_norm.as_ref()).map(|parameter| &parameter.variable);
         let (config, rotary) = (self.config.clone(), rotary.clone());
         piecewise(&qkv, weights, &row_pieces(&qkv)?, move |rows, qkv, weights| {
@@ -131,13 +127,13 @@ impl Layer {
 
     /// Adds attention's result to the stream, and then the MLP's.
     pub fn finish(&self, stream: &Tensor, attended: &Tensor) -> Result<Tensor> {
-        let stream = (stream + attended.matmul(&self.output.variable)?)?;
-        let gate_up = norm(&stream, &self.mlp_norm, self.config.norm_eps)?.matmul(&self.gate_up.variable)?;
+        let stream = (stream + linear(attended, &self.output.variable)?)?;
+        let gate_up = linear(&norm(&stream, &self.mlp_norm, self.config.norm_eps)?, &self.gate_up.variable)?;
         let activated = piecewise(&gate_up, None, &row_pieces(&gate_up)?, |_, gate_up, _| {
             let halves = gate_up.chunk(2, 1)?;
             halves[0].contiguous()?.silu()? * halves[1].contiguous()?
         })?;
-        stream + activated.matmul(&self.down.variable)?
+        stream + linear(&activated, &self.down.variable)?
     }
 }
 
@@ -147,7 +143,7 @@ impl Head {
     }
 
     pub fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        norm(stream, &self.norm, self.eps)?.matmul(&self.matrix.variable)
+        linear(&norm(stream, &self.norm, self.eps)?, &self.matrix.variable)
     }
 }
 

@@ -2,14 +2,11 @@
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor, Var};
-use rayon::prelude::*;
 
-use super::graph::with_values;
 use crate::model::{Layout, Role, TensorSpec, WeightSource};
 use crate::quant::{self, Format};
 
-/// Adjacent tensors of the layout as one variable. A matrix is held transposed, as `[inputs, outputs]`, since candle
-/// is slow to sum the gradient of a transposed view.
+/// Adjacent tensors of the layout as one variable.
 #[derive(Clone)]
 pub struct Parameter {
     pub variable: Tensor,
@@ -33,9 +30,7 @@ impl Loader<'_> {
         }
         let variable = match specs[0].shape[..] {
             [_, inputs] => {
-                let (mut transposed, outputs) = (vec![0.0; values.len()], values.len() / inputs);
-                transpose(&mut transposed, &values, outputs, |to, value| *to = value);
-                Var::from_vec(transposed, (inputs, outputs), &Device::Cpu)?
+                Var::from_vec(values, (specs.iter().map(|spec| spec.shape[0]).sum::<usize>(), inputs), &Device::Cpu)?
             }
             _ => Var::new(values, &Device::Cpu)?,
         };
@@ -51,30 +46,4 @@ impl Loader<'_> {
         }
         Ok(quant::dequantize(format, &quant::quantize(format, &values, spec.shape[1]), spec.shape[1]))
     }
-}
-
-impl Parameter {
-    /// Adds the variable's `gradient` to `sums`, which is laid out as the model.
-    pub fn accumulate(&self, gradient: &Tensor, sums: &mut [f32]) -> Result<()> {
-        let sums = &mut sums[self.specs[0].offset..][..gradient.elem_count()];
-        let inputs = gradient.dim(0)?;
-        Ok(with_values(gradient, |values| transpose(sums, values, inputs, |sum, value| *sum += value))?)
-    }
-}
-
-/// Calls `store` on each element of `to`, which has `width` columns, with that of the transpose of `from`.
-fn transpose(to: &mut [f32], from: &[f32], width: usize, store: impl Fn(&mut f32, f32) + Sync) {
-    // Each cache line of `from` is read once, whole.
-    const BAND: usize = 16;
-    let height = to.len() / width;
-    to.par_chunks_mut(BAND * width).enumerate().for_each(|(index, band)| {
-        let rows = band.len() / width;
-        for start in (0..width).step_by(BAND) {
-            let tile = &from[start * height + index * BAND..];
-            for row in 0..rows {
-                let line = &mut band[row * width + start..row * width + width.min(start + BAND)];
-                line.iter_mut().zip(tile[row..].iter().step_by(height)).for_each(|(to, &value)| store(to, value));
-            }
-        }
-    });
 }

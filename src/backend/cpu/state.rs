@@ -46,10 +46,15 @@ impl State {
 
     /// Adds a gradient by a network's parameter. Where that is quantized, this passes straight through the rounding.
     pub fn accumulate(&mut self, parameter: &Parameter, gradient: &Tensor) -> Result<()> {
-        let Some((lora, _)) = self.base else { return parameter.accumulate(gradient, &mut self.gradient) };
+        let Some((lora, _)) = self.base else {
+            let sums = self.gradient[parameter.specs[0].offset..].par_chunks_mut(CHUNK);
+            return Ok(with_values(gradient, |values| {
+                sums.zip(values.par_chunks(CHUNK)).for_each(|(sums, values)| add_into(sums, values))
+            })?);
+        };
         let mut first_output = 0;
         for spec in parameter.specs.iter().filter(|spec| spec.role == Role::Projection) {
-            let by_matrix = gradient.narrow(1, first_output, spec.shape[0])?.contiguous()?.t()?;
+            let by_matrix = gradient.narrow(0, first_output, spec.shape[0])?;
             first_output += spec.shape[0];
             let [a, b] = factors(&self.layout, spec)?;
             let tensor =
