@@ -36,13 +36,16 @@ impl Costs {
                 let copies = [true, has_own_learner(setup), training.reference, training.lora.is_some()];
                 let networks = copies.into_iter().filter(|&held| held).count();
                 let logits = HEAD_CHUNK_LOGITS.min(MICRO_BATCH_TOKENS * config.vocab);
-                networks * model + 4 * setup.trained_layout().elements() + 3 * (head + logits)
+                // Weights, gradient and two moments, and a checkpoint's copy of all but the gradient.
+                let state = 7 * setup.trained_layout().elements();
+                networks * model + state + 3 * (head + logits)
             }
         };
         let layer = 7 * config.hidden + 3 * config.qkv_width() + 3 * config.intermediate;
         let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };
         Self {
-            fixed: 4 * fixed,
+            // The mapped weight files, and what the allocator holds back, come to about one more model.
+            fixed: 4 * (fixed + model),
             kv_token: 4 * 2 * config.layers * config.kv_width(),
             kept_row: row_bytes(config.layers * layer + config.vocab),
             recomputed_row: row_bytes(config.layers * config.hidden),

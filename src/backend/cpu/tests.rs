@@ -306,14 +306,14 @@ fn the_plan_fits_the_limit_or_says_why_not() {
     setup.workload = Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens: 1024 };
     let on_machine = |setup: &Setup, gib: u64| plan::plan(setup, Some(gib << 30));
     let roomy = on_machine(&setup, 64).unwrap();
-    assert_eq!(roomy.plan, on_machine(&setup, 16).unwrap().plan);
+    assert_eq!(roomy.plan, on_machine(&setup, 32).unwrap().plan);
     assert!(roomy.plan.recompute && roomy.plan.micro_batch_tokens == 199 + 1024);
     let refusal = on_machine(&setup, 8).unwrap_err();
     assert!(refusal.is::<BadInput>() && refusal.to_string().contains("this machine has 8.00 GiB. Set `lora.rank`"));
 
     setup.training = Some(Training { lora: Some(LORA), ..Training::default() });
-    setup.memory.gib = Some(7.5);
-    assert!(on_machine(&setup, 64).unwrap().bytes.unwrap() <= 15 << 29);
+    setup.memory.gib = Some(9.5);
+    assert!(on_machine(&setup, 64).unwrap().bytes.unwrap() <= 19 << 29);
 
     let earlier = MemoryPlan { micro_batch_tokens: 1300, kv_tokens: 2048, recompute: true };
     setup.earlier_plan = Some(earlier);
