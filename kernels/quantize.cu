@@ -59,7 +59,7 @@ DEVICE Choice best_own_candidate(const Group& group, int first_candidate) {
     float plain = nearest(group.plain_scale() * inverse(group.scale_unit), 0.0f, 2.0f * LIMIT);
     float sign = !HAS_MIN && group.above > group.below ? -1.0f : 1.0f;
     float to_min_units = inverse(group.min_unit);
-    constexpr int UNROLL = GROUP < 32 ? GROUP : 32;
+    constexpr int RUN = GROUP < 32 ? GROUP : 32;
     Choice best = {NO_FIT, 0.0f, 0.0f};
 #pragma unroll 2
     for (int own = 0; own < OWN_CANDIDATES; own++) {
@@ -71,9 +71,9 @@ DEVICE Choice best_own_candidate(const Group& group, int first_candidate) {
             min = group.min_unit * nearest((group.below - 0.5f * uncovered + shift * scale) * to_min_units, 0.0f, LIMIT);
         }
         float sum = 0.0f, squares = 0.0f;
-        for (int start = 0; start < GROUP; start += UNROLL) {
+        for (int start = 0; start < GROUP; start += RUN) {
 #pragma unroll
-            for (int i = 0; i < UNROLL; i++) {
+            for (int i = 0; i < RUN; i++) {
                 float weight = group.weights[spaced(start) + spaced(i)], lifted = HAS_MIN ? weight + min : weight;
                 float residual = lifted - scale * nearest(lifted * to_levels, LOWEST, HIGHEST);
                 sum += residual;

@@ -4,6 +4,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 
 use super::cpu::Cpu;
+use super::cuda::Cuda;
 use super::{Device, MemoryPlan, Planned, Setup};
 use crate::console;
 use crate::error::bad_input;
@@ -19,8 +20,8 @@ pub fn open(choice: DeviceChoice) -> Result<Box<dyn Device>> {
     }
 }
 
-fn find_card(_ordinal: usize) -> Result<Option<Box<dyn Device>>> {
-    Ok(None)
+fn find_card(ordinal: usize) -> Result<Option<Box<dyn Device>>> {
+    Ok(Cuda::find(ordinal)?.map(|card| Box::new(card) as Box<dyn Device>))
 }
 
 /// Starting CUDA takes about a second, so `work` runs meanwhile. A device that is `ready` is used as it is.

@@ -2,6 +2,7 @@
 
 mod choose;
 pub mod cpu;
+pub mod cuda;
 mod engine;
 mod learner;
 mod setup;

@@ -1,6 +1,7 @@
 //! The command line: one file a command.
 
 mod bench;
+mod bench_kernels;
 mod check;
 mod eval;
 mod export;
@@ -47,6 +48,7 @@ enum Command {
     Score(score::Args),
     Recipes(recipes::Recipes),
     Bench(bench::Bench),
+    BenchKernels(bench_kernels::BenchKernels),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(grpo completions bash)")]
     Completions {
@@ -65,6 +67,7 @@ impl Cli {
             Command::Score(arguments) => score::run(arguments),
             Command::Recipes(recipes) => recipes.run(),
             Command::Bench(bench) => bench.run(launched, interrupt),
+            Command::BenchKernels(bench) => bench.run(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "grpo", &mut script);

@@ -1,0 +1,250 @@
+// One decode step of attention, fused with bias, q/k norm, RoPE and the write of the new key and value.
+//
+// A block takes one KV head of one row, with up to 8 of its query heads, and one of gridDim.z shares of its pages.
+// Each warp streams whole pages straight into tensor-core operands. The rows of a group are adjacent and run together,
+// so their prompt's pages come from device memory once and from L2 after that.
+#include "decode_row.cuh"
+#include "kv_page.cuh"
+
+constexpr int WARPS = THREADS / 32;
+constexpr int GROUP_HEADS = HEADS / KV_HEADS;
+constexpr int BLOCKS_PER_KV_HEAD = div_ceil(GROUP_HEADS, 8);
+constexpr int QUERIES = div_ceil(GROUP_HEADS, BLOCKS_PER_KV_HEAD);
+// int8 codes turn into fp16 faster than into bf16.
+constexpr bool F16 = INT8 || FP16;
+constexpr int KEY_WORDS = TOKEN_BYTES / 16;
+constexpr int VALUE_WORDS = TOKEN_BYTES / 32;
+constexpr int VALUE_RUN = VALUE_WORDS < 4 ? VALUE_WORDS : 4;
+constexpr int WORD_CHANNELS = INT8 ? 4 : 2;
+// A share's result for one query: its weighted values, its largest score and its sum of weights.
+constexpr int RESULT_WIDTH = HEAD_DIM + 4;
+static_assert(THREADS >= (QUERIES + 2) * HEAD_LANES);
+
+struct Page {
+    const u8* bytes;
+    int tokens;
+};
+
+// The bytes that `selector` sets under 0x64, less the 1024 + 128 which that and the stored bias add.
+DEVICE u32 widen_codes(u32 word, u32 selector) { return subtract_pairs<true>(__byte_perm(word, 0x64646464, selector), 0x64806480); }
+
+DEVICE int lane_token(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8; }
+
+// A token that a page lacks keeps the words of an earlier one, which are finite and get a weight of 0.
+struct Keys {
+    u32 words[2][KEY_WORDS], scales[4];
+
+    DEVICE void fetch(Page page) {
+        const int lane = threadIdx.x % 32;
+        const u8* own = page.bytes + key_offset(lane / 4, lane % 4 * 16);
+        UNROLL for (int j = 0; j < 2; ++j) {
+            UNROLL for (int word = 0; word < KEY_WORDS; word += 4)
+                load_streaming<4>(words[j] + word, own + key_offset(8 * j, 16 * word), 8 * j + lane / 4 < page.tokens);
+        }
+        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), false), page.tokens > 0);
+    }
+
+    // The channel of a lane's operand pair. Any order serves, as long as the queries have the same.
+    static DEVICE int channel(int pair) {
+        constexpr int RUN = 4 * WORD_CHANNELS;
+        return (2 * pair / RUN * 4 + threadIdx.x % 4) * RUN + 2 * pair % RUN;
+    }
+
+    DEVICE u32 operand(int j, int pair) const {
+        if constexpr (INT8) return widen_codes(words[j][pair / 2], pair % 2 ? 0x4342 : 0x4140);
+        else return words[j][pair];
+    }
+};
+
+struct Values {
+    u32 words[4][VALUE_WORDS], scales[4];
+
+    DEVICE void fetch(Page page) {
+        const u8* own = page.bytes + value_offset(lane_token(0), threadIdx.x % 32 / 4 * 4 * VALUE_RUN);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            UNROLL for (int word = 0; word < VALUE_WORDS; word += VALUE_RUN)
+                load_streaming<VALUE_RUN>(words[i] + word, own + (i % 2 + i / 2 * 8) * TOKEN_BYTES + 32 * word,
+                                          lane_token(i) < page.tokens);
+        }
+        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), true), page.tokens > 0);
+    }
+
+    // The channel behind a lane's operand `tile`.
+    static DEVICE int channel(int tile) {
+        constexpr int RUN = VALUE_RUN * WORD_CHANNELS;
+        return (tile / RUN * 8 + threadIdx.x % 32 / 4) * RUN + tile % RUN;
+    }
+
+    // One channel of two neighbouring tokens.
+    DEVICE u32 operand(int j, int tile) const {
+        const int word = tile / WORD_CHANNELS;
+        const u32 both = __byte_perm(words[2 * j][word], words[2 * j + 1][word], (INT8 ? tile / 2 : tile) % 2 ? 0x7632 : 0x5410);
+        return INT8 ? widen_codes(both, tile % 2 ? 0x4341 : 0x4240) : both;
+    }
+};
+
+// Four channels of a softmax-weighted sum, merged from parts.
+struct Merged {
+    float values[4] = {}, top = MINUS_HUGE, weight = 0;
+
+    DEVICE void add(float4 part, float2 statistics) {
+        const float new_top = fmaxf(top, statistics.x), old = fast_exp2(top - new_top), fresh = fast_exp2(statistics.x - new_top);
+        values[0] = values[0] * old + part.x * fresh;
+        values[1] = values[1] * old + part.y * fresh;
+        values[2] = values[2] * old + part.z * fresh;
+        values[3] = values[3] * old + part.w * fresh;
+        weight = weight * old + statistics.y * fresh;
+        top = new_top;
+    }
+
+    DEVICE void finish(half* to) {
+        const float factor = __fdividef(INT8 ? 1.0f / 127 : 1.0f, weight);
+        UNROLL for (int i = 0; i < 4; ++i) values[i] *= factor;
+        store<4>(to, values);
+    }
+};
+
+KERNEL(THREADS, RESIDENT) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
+                                    const float* turns, const float* vectors, float eps, half* output, float* spill,
+                                    u32* arrivals) {
+    __shared__ __align__(16) half queries[QUERIES][HEAD_DIM];
+    __shared__ __align__(16) float results[WARPS][QUERIES][RESULT_WIDTH];
+    if (TRIGGER == 0) let_next_kernel_start();
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD, skipped = blockIdx.x % BLOCKS_PER_KV_HEAD * QUERIES;
+    const int first_head = kv_head * GROUP_HEADS + skipped, live_queries = min(QUERIES, GROUP_HEADS - skipped);
+    const DecodeRow row = rows[blockIdx.y];
+    const int prefix_pages = div_ceil(row.prefix_tokens, PAGE_TOKENS), last = prefix_pages + row.generated / PAGE_TOKENS;
+    const int shares = min((int)gridDim.z, div_ceil(last + 1, SHARE_PAGES));
+    if (!row.running() || blockIdx.z >= shares) {
+        // A kernel counts as done when its blocks are, so one must wait, or the next could overtake the previous.
+        if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_previous_kernel();
+        return;
+    }
+    const int end = (last + 1) * (blockIdx.z + 1) / shares;
+    auto page_number = [&](int index) { return index < end ? tables[row.table + index] : 0; };
+    auto locate = [&](int index, u32 number) {
+        const int left = index < prefix_pages ? row.prefix_tokens - PAGE_TOKENS * index
+                                              : row.generated + 1 - PAGE_TOKENS * (index - prefix_pages);
+        return Page{page_head(pages, number, kv_head), index < end ? left : 0};
+    };
+
+    int index = (last + 1) * blockIdx.z / shares + warp;
+    Page page = locate(index, page_number(index));
+    u32 next_number = page_number(index + WARPS);
+#if HOPPER
+    if (lane < AHEAD && index + lane * WARPS < end)
+        prefetch_to_l2(page_head(pages, page_number(index + lane * WARPS), kv_head), PAGE_HEAD_BYTES);
+#endif
+
+    const int slot = threadIdx.x / HEAD_LANES;
+    if (warp * (32 / HEAD_LANES) < QUERIES + 2) {
+        const int head = slot < QUERIES ? first_head + min(slot, live_queries - 1) : HEADS + kv_head + (slot > QUERIES) * KV_HEADS;
+        const HeadVector weights = head_weights(vectors, head);
+        const HeadVector turn = HeadVector::read(turns + (row.prefix_tokens + row.generated) * HEAD_DIM);
+        u8* newest = page_head(pages, page_number(last), kv_head);
+        await_previous_kernel();
+        HeadVector vector = HeadVector::read(projected + (u64)blockIdx.y * QKV_WIDTH + head * HEAD_DIM);
+        prepare_head(vector, head, weights, turn, eps);
+        if (INT8) spread_outliers(vector, head, vectors);
+        store_in_page(newest, row.generated % PAGE_TOKENS, vector, slot > QUERIES,
+                      last < end && (slot == QUERIES || slot == QUERIES + 1));
+        if (slot < QUERIES) {
+            UNROLL for (int side = 0; side < 2; ++side) store<8, F16>(queries[slot] + first_channel(side), vector.at + 8 * side);
+        }
+    }
+    // The newest page is whole only after the barrier.
+    Keys keys = {};
+    Values values = {};
+    keys.fetch({page.bytes, index == last ? 0 : page.tokens});
+    values.fetch({page.bytes, index == last ? 0 : page.tokens});
+    await_previous_kernel();
+    if (TRIGGER == 1) let_next_kernel_start();
+    __syncthreads();
+    if (index == last) {
+        keys.fetch(page);
+        values.fetch(page);
+    }
+
+    // Scores are queries by keys, and lane / 4 is a lane's query. Eight queries fill half of an operand, so its lower
+    // rows hold their next 16 channels, and each product is read on one side only.
+    u32 query[HEAD_DIM / 32][4];
+    UNROLL for (int pair = 0; pair < HEAD_DIM / 8; ++pair)
+        query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(queries[min(lane / 4, QUERIES - 1)] + Keys::channel(pair));
+    const float score_scale = LOG2_E * rsqrtf(HEAD_DIM) / (INT8 ? 127 : 1);
+    // Sums are channels by queries: sums[2 tile + c] is for query 2 (lane % 4) + c.
+    float sums[HEAD_DIM / 4] = {}, top = MINUS_HUGE, weight = 0;
+    for (; index < end; index += WARPS) {
+        const Page next = locate(index + WARPS, next_number);
+        next_number = page_number(index + 2 * WARPS);
+        float scores[4], sides[2][8] = {};
+        UNROLL for (int pair = 0; pair < HEAD_DIM / 8; pair += 2) {
+            UNROLL for (int j = 0; j < 2; ++j)
+                mma<F16>(sides[j] + pair % 4 * 2, query[pair / 4], keys.operand(j, pair), keys.operand(j, pair + 1));
+        }
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const float scale = INT8 ? score_scale * __uint_as_float(keys.scales[i]) : score_scale;
+            scores[i] = lane_token(i) < page.tokens ? (sides[i / 2][i % 2] + sides[i / 2][6 + i % 2]) * scale : MINUS_HUGE;
+        }
+        keys.fetch(next);
+
+        const float new_top = fmaxf(top, lanes_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
+        const float shrink = fast_exp2(top - new_top);
+        top = new_top;
+        weight *= shrink;
+        UNROLL for (int i = 0; i < 4; ++i) {
+            scores[i] = fast_exp2(scores[i] - top);
+            weight += scores[i];
+            if (INT8) scores[i] = lane_token(i) < page.tokens ? scores[i] * __uint_as_float(values.scales[i]) : 0;
+        }
+        if (__any_sync(WHOLE_WARP, shrink != 1)) {
+            const float shrinks[2] = {__shfl_sync(WHOLE_WARP, shrink, lane % 4 * 8), __shfl_sync(WHOLE_WARP, shrink, lane % 4 * 8 + 4)};
+            UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i) sums[i] *= shrinks[i % 2];
+        }
+        UNROLL for (int tile = 0; tile < HEAD_DIM / 8; tile += 2) {
+            const u32 a[4] = {values.operand(0, tile), values.operand(0, tile + 1), values.operand(1, tile), values.operand(1, tile + 1)};
+            mma<F16>(sums + 2 * tile, a, pack<F16>(scores[0], scores[1]), pack<F16>(scores[2], scores[3]));
+        }
+        values.fetch(next);
+        page = next;
+    }
+    if (TRIGGER == 2) let_next_kernel_start();
+
+    weight = lanes_sum<4>(weight);
+    if (lane / 4 < QUERIES && lane % 4 == 0) *(float2*)(results[warp][lane / 4] + HEAD_DIM) = make_float2(top, weight);
+    UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i)
+        if (const int head = lane % 4 * 2 + i % 2; head < QUERIES) results[warp][head][Values::channel(i / 2)] = sums[i];
+    __syncthreads();
+
+    output += ((u64)blockIdx.y * HEADS + first_head) * HEAD_DIM;
+    spill += ((u64)blockIdx.y * HEADS + first_head) * gridDim.z * RESULT_WIDTH;
+    for (int at = 4 * threadIdx.x; at < live_queries * HEAD_DIM; at += 4 * THREADS) {
+        const int head = at / HEAD_DIM, channel = at % HEAD_DIM;
+        Merged merged;
+        UNROLL for (int part = 0; part < WARPS; ++part)
+            merged.add(*(const float4*)(results[part][head] + channel), *(const float2*)(results[part][head] + HEAD_DIM));
+        if (shares == 1) {
+            merged.finish(output + at);
+        } else {
+            float* result = spill + (head * gridDim.z + blockIdx.z) * RESULT_WIDTH;
+            store<4>(result + channel, merged.values);
+            if (channel == 0) *(float2*)(result + HEAD_DIM) = make_float2(merged.top, merged.weight);
+        }
+    }
+    if (shares == 1 || !arrives_last(arrivals + blockIdx.y * gridDim.x + blockIdx.x, shares)) return;
+    for (int at = 4 * threadIdx.x; at < live_queries * HEAD_DIM; at += 4 * THREADS) {
+        Merged merged;
+        for (int first = 0; first < shares; first += 8) {
+            float4 parts[8];
+            float2 statistics[8];
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const float* result = spill + (at / HEAD_DIM * gridDim.z + min(first + i, shares - 1)) * RESULT_WIDTH;
+                parts[i] = __ldcg((const float4*)(result + at % HEAD_DIM));
+                statistics[i] = __ldcg((const float2*)(result + HEAD_DIM));
+            }
+            UNROLL for (int i = 0; i < 8; ++i)
+                if (first + i < shares) merged.add(parts[i], statistics[i]);
+        }
+        merged.finish(output + at);
+    }
+}

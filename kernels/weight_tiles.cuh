@@ -1,0 +1,91 @@
+// The engine's layout of a K-quant matrix: the codes and scales of ggml's blocks, ordered for the tensor cores.
+//
+// A unit holds 16 rows by 64 columns, and the units of 16 rows follow one another. Each lane owns the 16 pairs of codes
+// that make its four left operands. Codes are split into a low and a high plane, so that no code straddles a word, and
+// a pair stands 16 bits apart, so that one mask turns it into two halves. Scales follow, multiplied out and in 16 bits.
+#pragma once
+#include "prelude.cuh"
+
+// The matrix row behind row `row` of the 16 that start at 16 `band`. Gated bands hold 8 gate rows and their 8 up rows.
+DEVICE int matrix_row(int band, int row, int rows, bool gated) {
+    return gated ? 8 * band + row % 8 + row / 8 * (rows / 2) : 16 * band + row;
+}
+
+#if BITS < 16
+#include "ggml_blocks.cuh"
+
+constexpr int LOW_BITS = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2;
+constexpr int HIGH_BITS = BITS - LOW_BITS;
+constexpr int ZERO_CODE = 1 << (BITS - 1);
+constexpr int UNIT_GROUPS = GROUP >= 64 ? 1 : 64 / GROUP;
+// For each group, a pair of scales (rows r and r + 8), then a pair of offsets if the format has them.
+constexpr int SCALE_WORDS = UNIT_GROUPS * (HAS_MIN ? 2 : 1);
+constexpr int UNIT_BYTES = 4 * (32 * BITS + 8 * SCALE_WORDS);
+
+DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
+DEVICE int pair_column(int pair) { return pair / 2 * 8 + threadIdx.x % 4 * 2; }
+
+// One lane's share of a unit.
+struct LaneCodes {
+    u32 low[LOW_BITS], high[HIGH_BITS ? HIGH_BITS : 1], scales[SCALE_WORDS];
+
+    template <bool WRITE, int WORDS, int OWNERS>
+    static DEVICE void move_plane(u32* words, u8* plane, int owner) {
+        constexpr int RUN = WORDS < 4 ? WORDS : 4;
+        UNROLL for (int run = 0; run < WORDS / RUN; ++run) {
+            auto* place = (Vector<u32, RUN>*)plane + run * OWNERS + owner;
+            Vector<u32, RUN> vector;
+            if (!WRITE) vector = *place;
+            UNROLL for (int i = 0; i < RUN; ++i) {
+                if (WRITE) vector.at[i] = words[run * RUN + i];
+                else words[run * RUN + i] = vector.at[i];
+            }
+            if (WRITE) *place = vector;
+        }
+    }
+
+    template <bool WRITE>
+    DEVICE void move(u8* unit) {
+        const int lane = threadIdx.x % 32;
+        move_plane<WRITE, LOW_BITS, 32>(low, unit, lane);
+        if constexpr (HIGH_BITS > 0) move_plane<WRITE, HIGH_BITS, 32>(high, unit + 128 * LOW_BITS, lane);
+        if (!WRITE || lane % 4 == 0) move_plane<WRITE, SCALE_WORDS, 8>(scales, unit + 128 * BITS, lane / 4);
+    }
+
+    DEVICE void add_code(int pair, int side, u32 code) {
+        low[pair * LOW_BITS / 16] |= code % (1 << LOW_BITS) << (pair * LOW_BITS % 16 + 16 * side);
+        if (HIGH_BITS > 0) high[pair * HIGH_BITS / 16] |= code >> LOW_BITS << (pair * HIGH_BITS % 16 + 16 * side);
+    }
+
+    // code - ZERO_CODE, exactly: a code set into the mantissa of 1024 (fp16) or 128 (bf16) adds to it.
+    DEVICE u32 centred(int pair) const {
+        constexpr u32 BOTH = 0x00010001, BASE = (FP16 ? 0x6400 : 0x4300) * BOTH;
+        const u32 bits = low[pair * LOW_BITS / 16] >> (pair * LOW_BITS % 16);
+        // bf16 has room for 7 bits, so the eighth chooses between subtracting 128 and 256.
+        if (BITS == 8 && !FP16) return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), ~bits & 0x80 * BOTH | BASE);
+        u32 raised = mask_and_set(bits, ((1 << LOW_BITS) - 1) * BOTH, BASE);
+        if (HIGH_BITS > 0) {
+            const u32 word = high[pair * HIGH_BITS / 16];
+            const int shift = pair * HIGH_BITS % 16 - LOW_BITS;
+            raised = mask_and_set(shift < 0 ? word << -shift : word >> shift, ((1 << HIGH_BITS) - 1 << LOW_BITS) * BOTH, raised);
+        }
+        return subtract_pairs(raised, BASE + ZERO_CODE * BOTH);
+    }
+
+    DEVICE u32 weights(int pair) const {
+        const int group = pair / 4 * UNIT_GROUPS / 4;
+        const u32 twice = pair % 2 ? 0x3232 : 0x1010;
+        const u32 offset = HAS_MIN ? __byte_perm(scales[(UNIT_GROUPS + group) % SCALE_WORDS], 0, twice) : 0x80008000;
+        return fma_pairs(centred(pair), __byte_perm(scales[group], 0, twice), offset);
+    }
+};
+
+// A warp's four left operands.
+DEVICE void decode_unit(u32 (&a)[4][4], const u8* unit) {
+    LaneCodes codes;
+    codes.move<false>((u8*)unit);
+    UNROLL for (int pair = 0; pair < 16; ++pair) a[pair / 4][pair % 4] = codes.weights(pair);
+}
+#else
+constexpr int UNIT_BYTES = 2048;
+#endif

@@ -1,0 +1,108 @@
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+
+use super::{Rotation, Spill, with_heads};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, Target, arguments};
+use crate::backend::cuda::tune;
+use crate::backend::{KvFormat, PAGE_TOKENS};
+use crate::model::Config;
+
+/// Mirrors `DecodeRow` in decode_row.cuh. All zeros is a padding row.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct DecodeRow {
+    pub prefix_tokens: u32,
+    pub generated: u32,
+    pub limit: u32,
+    pub table: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct DecodeBatch {
+    pub rows: Buffer<DecodeRow>,
+    /// Each row's page numbers: its prefix's, then its own.
+    pub tables: Buffer<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub struct PagedLayer {
+    pub pages: Buffer<u8>,
+    pub rotation: Rotation,
+}
+
+/// One page of one layer; see kv_page.cuh.
+pub fn layer_page_bytes(config: &Config, kv: KvFormat) -> usize {
+    let vector_bytes = match kv {
+        KvFormat::Native => config.head_dim * size_of::<Half>(),
+        KvFormat::Int8 => config.head_dim + size_of::<f32>(),
+    };
+    2 * PAGE_TOKENS * config.kv_heads * vector_bytes
+}
+
+pub struct DecodeAttention {
+    attend: Kernel,
+    store_prefix: Kernel,
+    target: Target,
+    config: Config,
+}
+
+impl DecodeAttention {
+    const MAX_SHARES: usize = 32;
+
+    pub fn new(compiler: &Compiler, config: &Config, kv: KvFormat) -> Self {
+        let paged = |file, threads| {
+            with_heads(Source::new(file, threads), config).define("INT8", u8::from(kv == KvFormat::Int8))
+        };
+        let attend = paged("decode_attention.cu", tune("ATT_THREADS", 128))
+            .define("RESIDENT", tune("ATT_RESIDENT", 3))
+            .define("SHARE_PAGES", tune("SHARE_PAGES", 16))
+            .define("AHEAD", tune("AHEAD", 1))
+            .define("TRIGGER", tune("ATT_TRIGGER", 1));
+        Self {
+            attend: compiler.kernel(&attend, "decode_attention"),
+            store_prefix: compiler.kernel(&paged("store_prefix.cu", config.kv_width() / 8), "store_prefix"),
+            target: compiler.target,
+            config: config.clone(),
+        }
+    }
+
+    /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
+    pub fn store_prefix(&self, gpu: &Gpu, qkv: Buffer<Half>, slots: Buffer<u32>, layer: PagedLayer) -> Result<()> {
+        let qkv = qkv.first(slots.len() * self.config.qkv_width());
+        self.store_prefix.launch(
+            gpu,
+            Grid::line(slots.len()),
+            arguments![qkv, slots, layer.rotation.vectors, layer.pages],
+        )
+    }
+
+    pub fn attend(
+        &self,
+        gpu: &Gpu,
+        projected: Buffer<f32>,
+        batch: DecodeBatch,
+        layer: PagedLayer,
+        output: Buffer<Half>,
+        spill: Spill,
+    ) -> Result<()> {
+        let (config, rows) = (&self.config, batch.rows.len());
+        let row_blocks = config.kv_heads * (config.heads / config.kv_heads).div_ceil(8);
+        // A small batch splits each row's pages, until the blocks fill the card.
+        let shares =
+            (tune("ATT_FILL", 3) * self.target.multiprocessors / (rows * row_blocks)).clamp(1, Self::MAX_SHARES);
+        let spilled_rows = if shares > 1 { rows } else { 0 };
+        let arguments = arguments![
+            projected.first(rows * config.qkv_width()),
+            batch.rows,
+            batch.tables,
+            layer.pages,
+            layer.rotation.turns,
+            layer.rotation.vectors,
+            config.norm_eps,
+            output.first(rows * config.q_width()),
+            spill.sums.first(spilled_rows * config.heads * shares * (config.head_dim + 4)),
+            spill.arrivals.first(spilled_rows * row_blocks),
+        ];
+        self.attend.launch(gpu, Grid::new([row_blocks, rows, shares]).early(), arguments)
+    }
+}

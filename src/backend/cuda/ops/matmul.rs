@@ -1,0 +1,185 @@
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::{Tiling, logits_stride};
+use crate::backend::cuda::runtime::{Buffer, Carver, Compiler, Gpu, Grid, Half, Kernel, Source, Target, arguments};
+use crate::backend::cuda::tune;
+use crate::quant::Format;
+
+/// In the order of matmul.cu's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    Accumulate,
+    Residual,
+    SwiGlu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixShape {
+    pub format: Format,
+    /// With `SwiGlu`, the gate's rows are followed by as many of the up projection.
+    pub epilogue: Epilogue,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl MatrixShape {
+    /// The bytes of 16 rows by 64 columns; see weight_tiles.cuh.
+    pub fn unit_bytes(self) -> usize {
+        let scale_bytes = match self.format {
+            Format::Native => 0,
+            Format::Q8K => 32,
+            Format::Q2K => 256,
+            _ => 128,
+        };
+        128 * self.format.bits() + scale_bytes
+    }
+
+    pub fn units(self) -> usize {
+        self.rows.div_ceil(16) * (self.columns / 64)
+    }
+
+    pub fn bytes(self) -> usize {
+        match self.format {
+            Format::Native => self.rows * self.columns * size_of::<Half>(),
+            _ => self.units() * self.unit_bytes(),
+        }
+    }
+}
+
+/// Row-major halves if native, else units.
+#[derive(Clone, Copy)]
+pub struct EngineMatrix {
+    pub shape: MatrixShape,
+    pub bytes: Buffer<u8>,
+}
+
+/// The residual stream with the next norm folded in; see folded_norm.cuh.
+#[derive(Clone, Copy)]
+pub struct FoldedStream {
+    pub residual: Buffer<f32>,
+    pub weighted: Buffer<Half>,
+    pub squares: Buffer<f32>,
+}
+
+impl FoldedStream {
+    pub fn carve(carver: &mut Carver, elements: usize) -> Self {
+        Self { residual: carver.take(elements), weighted: carver.take(elements), squares: carver.take(elements / 64) }
+    }
+
+    pub(super) fn first(self, elements: usize) -> Self {
+        Self {
+            residual: self.residual.first(elements),
+            weighted: self.weighted.first(elements),
+            squares: self.squares.first(elements / 64),
+        }
+    }
+}
+
+/// Where the blocks that share one result meet.
+#[derive(Clone, Copy)]
+pub struct Spill {
+    pub sums: Buffer<f32>,
+    /// Zero between kernels.
+    pub arrivals: Buffer<u32>,
+}
+
+impl Spill {
+    /// Work is only split until it fills the card, so the card's size bounds these.
+    pub fn carve(carver: &mut Carver, target: Target) -> Self {
+        Self {
+            sums: carver.take(target.multiprocessors * 2 * 128 * 132),
+            arrivals: carver.take(target.multiprocessors * 8),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Output {
+    /// The product with the normalised stream, in rows of `logits_stride(rows)`.
+    Accumulate(Buffer<f32>),
+    /// Adds the product with `input` to the stream.
+    Residual { input: Buffer<Half>, next_norm: Buffer<f32> },
+    /// SwiGLU of the product with the normalised stream.
+    SwiGlu(Buffer<Half>),
+}
+
+/// The engine's matrix product, for every weight format and epilogue.
+pub struct Matmul {
+    compiler: Rc<Compiler>,
+    norm_eps: f32,
+    chosen: RefCell<HashMap<(MatrixShape, Tiling), Rc<Kernel>>>,
+}
+
+impl Matmul {
+    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32) -> Self {
+        Self { compiler: compiler.clone(), norm_eps, chosen: RefCell::default() }
+    }
+
+    /// Starts compiling the kernel for this many tokens.
+    pub fn prepare(&self, shape: MatrixShape, tokens: usize) -> (Tiling, Rc<Kernel>) {
+        let tiling = Tiling::choose(shape, tokens, self.compiler.target);
+        let compile = || {
+            let source = Source::new("matmul.cu", 2 * tiling.rows)
+                .shared_bytes(tiling.shared_bytes(shape))
+                .define("BITS", shape.format.bits())
+                .define("EPILOGUE", shape.epilogue as u8)
+                .define("TOKENS", tiling.tokens)
+                .define("SLABS", tiling.slabs)
+                .define("STAGES", tiling.stages)
+                .define("PREFETCH", tune("PREFETCH", 96) << 10)
+                .define("TRIGGER", tune("TRIGGER", 1));
+            Rc::new(self.compiler.kernel(&source, "matmul"))
+        };
+        (
+            tiling,
+            self.chosen.borrow_mut().entry((shape, Tiling { shares: 1, ..tiling })).or_insert_with(compile).clone(),
+        )
+    }
+
+    pub fn run(
+        &self,
+        gpu: &Gpu,
+        matrix: EngineMatrix,
+        tokens: usize,
+        stream: FoldedStream,
+        output: Output,
+        spill: Spill,
+    ) -> Result<()> {
+        let MatrixShape { rows, columns, epilogue, .. } = matrix.shape;
+        let stream = stream.first(tokens * if epilogue == Epilogue::Residual { rows } else { columns });
+        let (input, wide, narrow, next_norm) = match (epilogue, output) {
+            (Epilogue::Accumulate, Output::Accumulate(sums)) => {
+                (stream.weighted, sums.first(tokens * logits_stride(rows)), Buffer::default(), Buffer::default())
+            }
+            (Epilogue::Residual, Output::Residual { input, next_norm }) => {
+                (input.first(tokens * columns), stream.residual, stream.weighted, next_norm.first(rows))
+            }
+            (Epilogue::SwiGlu, Output::SwiGlu(activated)) => {
+                (stream.weighted, Buffer::default(), activated.first(tokens * rows / 2), Buffer::default())
+            }
+            _ => unreachable!("a matrix is laid out for one epilogue"),
+        };
+        let (tiling, kernel) = self.prepare(matrix.shape, tokens);
+        let blocks = [tiling.shares, tokens.div_ceil(tiling.tokens), rows.div_ceil(tiling.rows)];
+        let spilled = if tiling.shares > 1 && !self.compiler.target.hopper { blocks[1] * blocks[2] } else { 0 };
+        let arguments = arguments![
+            matrix.bytes.first(matrix.shape.bytes()),
+            input,
+            wide,
+            narrow,
+            stream.squares,
+            next_norm,
+            rows,
+            columns,
+            tokens,
+            self.norm_eps,
+            spill.sums.first(spilled * tiling.shares * tiling.sums()),
+            spill.arrivals.first(spilled),
+        ];
+        kernel.launch(gpu, Grid::new(blocks).early().clustered(), arguments)
+    }
+}

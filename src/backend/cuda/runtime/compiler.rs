@@ -1,0 +1,186 @@
+//! Compiles kernels with NVRTC, specialised by macros, in the background and through a cache on disk.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_char};
+use std::fmt::Display;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::{fs, ptr};
+
+use anyhow::{Result, anyhow, bail};
+use cudarc::nvrtc::{result, sys};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::kernel::Kernel;
+use super::sources::FILES;
+use crate::backend::Precision;
+
+/// What kernels are compiled for.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// Compute capability times ten.
+    pub architecture: u32,
+    /// wgmma, clusters and dependent launch. Off, a Hopper card runs the sm_80 path.
+    pub hopper: bool,
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+}
+
+/// A file of `kernels/`, with the macros that specialise it.
+#[derive(Clone)]
+pub struct Source {
+    file: &'static str,
+    threads: usize,
+    shared_bytes: usize,
+    options: Vec<String>,
+}
+
+impl Source {
+    pub fn new(file: &'static str, threads: usize) -> Self {
+        Self { file, threads: threads.next_multiple_of(32), shared_bytes: 0, options: Vec::new() }
+    }
+
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        self.options.push(format!("-D{name}={value}"));
+        self
+    }
+
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// Rounds every product, as the host does.
+    pub fn without_fused_multiply_add(mut self) -> Self {
+        self.options.push("--fmad=false".into());
+        self
+    }
+}
+
+/// A cubin that may still be compiling.
+#[derive(Clone, Default)]
+pub(super) struct Cubin(Arc<OnceLock<Result<Vec<u8>, String>>>);
+
+impl Cubin {
+    /// The same for all clones, and for no other while one of them lives.
+    pub(super) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn wait(&self) -> Result<&[u8]> {
+        self.0.wait().as_deref().map_err(|log| anyhow!("{log}"))
+    }
+}
+
+pub struct Compiler {
+    pub target: Target,
+    precision: Precision,
+    /// Its name covers the sources and NVRTC's version.
+    cache: Option<PathBuf>,
+    threads: rayon::ThreadPool,
+    requested: RefCell<HashMap<(&'static str, Vec<String>), Cubin>>,
+}
+
+impl Compiler {
+    /// NVRTC must have been loaded.
+    pub fn new(target: Target, precision: Precision) -> Result<Self> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+        let sources = xxh3_128(FILES.iter().map(|(_, text)| *text).collect::<String>().as_bytes());
+        let cache = dirs::cache_dir().map(|root| root.join(format!("grpo/kernels/{major}.{minor}-{sources:032x}")));
+        let threads = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build()?;
+        Ok(Self { target, precision, cache, threads, requested: RefCell::default() })
+    }
+
+    /// Returns at once. The kernel's first launch waits for its compilation.
+    pub fn kernel(&self, source: &Source, name: &'static str) -> Kernel {
+        let Target { architecture, hopper, .. } = self.target;
+        let mut options = source
+            .clone()
+            .define("THREADS", source.threads)
+            .define("SHARED_BYTES", source.shared_bytes)
+            .define("FP16", u8::from(self.precision == Precision::Fp16))
+            .define("HOPPER", u8::from(hopper))
+            .options;
+        options.push(format!("-arch=sm_{architecture}{}", if hopper { "a" } else { "" }));
+        options.push("-std=c++17".into());
+        let mut requested = self.requested.borrow_mut();
+        let cubin = requested.entry((source.file, options)).or_insert_with_key(|(file, options)| {
+            let (cubin, file, options, cache) = (Cubin::default(), *file, options.clone(), self.cache.clone());
+            let slot = cubin.clone();
+            self.threads.spawn_fifo(move || {
+                slot.0.get_or_init(|| cached(cache.as_deref(), file, &options).map_err(|error| format!("{error:#}")));
+            });
+            cubin
+        });
+        Kernel::new(cubin.clone(), name, source.threads, source.shared_bytes, hopper)
+    }
+
+    /// Waits for every kernel asked for so far, and returns their files.
+    #[cfg(test)]
+    pub fn finish(&self) -> Result<Vec<&'static str>> {
+        self.requested.borrow().iter().map(|((file, _), cubin)| cubin.wait().map(|_| *file)).collect()
+    }
+}
+
+/// An entry ends with its own hash, so that one cut short by a crash is compiled again.
+fn cached(cache: Option<&Path>, file: &str, options: &[String]) -> Result<Vec<u8>> {
+    let Some(cache) = cache else { return compile(file, options) };
+    let path = cache.join(format!("{file}-{:032x}", xxh3_128(options.join(" ").as_bytes())));
+    if let Some((cubin, hash)) = fs::read(&path).unwrap_or_default().split_last_chunk()
+        && xxh3_128(cubin).to_le_bytes() == *hash
+    {
+        return Ok(cubin.to_vec());
+    }
+    let cubin = compile(file, options)?;
+    let store = || -> Result<()> {
+        fs::create_dir_all(cache)?;
+        let mut entry = tempfile::NamedTempFile::new_in(cache)?;
+        entry.write_all(&cubin)?;
+        entry.write_all(&xxh3_128(&cubin).to_le_bytes())?;
+        entry.persist(&path)?;
+        Ok(())
+    };
+    // A cache that cannot be written only costs the next start some seconds.
+    store().ok();
+    Ok(cubin)
+}
+
+fn compile(file: &str, options: &[String]) -> Result<Vec<u8>> {
+    let names = FILES.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
+    let texts = FILES.iter().map(|(_, text)| CString::new(*text)).collect::<Result<Vec<_>, _>>()?;
+    let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<*const c_char>>();
+    let main = CString::new(format!("#include \"{file}\"\n"))?;
+    let mut program = ptr::null_mut();
+    // SAFETY: every string outlives the program, both lists have `FILES.len()` entries, and the cubin is written into a
+    // buffer of the size that NVRTC reports.
+    unsafe {
+        let (texts, names) = (pointers(&texts), pointers(&names));
+        sys::nvrtcCreateProgram(
+            &mut program,
+            main.as_ptr(),
+            ptr::null(),
+            FILES.len() as i32,
+            texts.as_ptr(),
+            names.as_ptr(),
+        )
+        .result()?;
+        let cubin = (|| {
+            if let Err(error) = result::compile_program(program, options) {
+                let log = result::get_program_log(program)?;
+                let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
+                bail!("NVRTC could not compile {file} with {}: {error}\n{log}", options.join(" "));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
+            Ok(cubin)
+        })();
+        result::destroy_program(program)?;
+        cubin
+    }
+}

@@ -1,0 +1,19 @@
+//! The CUDA driver, NVRTC and cuBLASLt behind safe calls. All of the back end's `unsafe` is here.
+
+mod blas;
+mod buffer;
+mod compiler;
+mod gpu;
+mod kernel;
+mod libraries;
+mod sources;
+
+pub use blas::{Blas, Operand, Product};
+pub use buffer::{Buffer, Carver, Half};
+pub use compiler::{Compiler, Source, Target};
+pub use gpu::{Card, Gpu, Graph};
+pub(crate) use kernel::arguments;
+pub use kernel::{Grid, Kernel};
+pub use libraries::Library;
+#[cfg(test)]
+pub use sources::FILES;

@@ -1,0 +1,39 @@
+//! The kernels' source files, embedded in the binary.
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)))),*]
+    };
+}
+
+/// Names and contents.
+pub const FILES: &[(&str, &str)] = embed![
+    "adamw.cu",
+    "attention_backward.cu",
+    "attention_forward.cu",
+    "attention_tile.cuh",
+    "convert.cu",
+    "decode_attention.cu",
+    "decode_row.cuh",
+    "embed.cu",
+    "folded_norm.cuh",
+    "ggml_blocks.cuh",
+    "head_vector.cuh",
+    "kv_page.cuh",
+    "log_softmax.cu",
+    "lookup.cu",
+    "lora_merge.cu",
+    "matmul.cu",
+    "prelude.cuh",
+    "ptx.cuh",
+    "quantize.cu",
+    "repack.cu",
+    "rms_norm.cu",
+    "rope.cu",
+    "sample.cu",
+    "store_prefix.cu",
+    "sum_rows.cu",
+    "swiglu.cu",
+    "warpgroup.cuh",
+    "weight_tiles.cuh",
+];

@@ -1,0 +1,40 @@
+//! Needs NVRTC but no card, so CI runs it.
+
+use std::rc::Rc;
+
+use super::super::engine::{CudaEngine, EngineBuffers};
+use super::super::learner::LearnerKernels;
+use super::super::places::Places;
+use super::super::runtime::{Carver, Compiler, FILES, Library, Target};
+use super::super::transfer::{Transfer, TransferBuffers};
+use super::*;
+use crate::backend::Lora;
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles_for_every_architecture() {
+    Library::Nvrtc.load(13).unwrap();
+    for (architecture, shared_kib) in [(80, 163), (89, 99), (90, 227), (120, 99), (121, 99)] {
+        let target =
+            Target { architecture, hopper: architecture == 90, multiprocessors: 16, shared_bytes: shared_kib << 10 };
+        let formats = [Format::Native].into_iter().chain(Format::QUANTIZED);
+        // The other architectures compile the same code as sm_80, so two variants are enough for them.
+        let variants = if architecture == 80 || architecture == 90 { 7 } else { 2 };
+        for (index, (weights, config)) in formats.zip(configs().into_iter().cycle()).take(variants).enumerate() {
+            let precision = if index % 3 == 2 { Precision::Fp16 } else { Precision::Bf16 };
+            let kv = if index % 2 == 1 { KvFormat::Int8 } else { KvFormat::Native };
+            let training = Some(Training { lora: Some(Lora { rank: 8, alpha: 8.0 }), ..Training::default() });
+            let setup = Setup { weights, precision, kv, training, ..setup(config) };
+            let (compiler, places) = (Rc::new(Compiler::new(target, precision).unwrap()), Places::new(&setup));
+            Carver::measure(|carver| {
+                Transfer::new(&compiler, &setup, TransferBuffers::carve(carver, &setup, &places));
+                CudaEngine::new(&compiler, &setup, &places, EngineBuffers::carve(carver, &setup, 1024));
+                LearnerKernels::new(&compiler, &setup.config);
+            });
+            let compiled = compiler.finish().unwrap_or_else(|error| panic!("{error}"));
+            for (file, _) in FILES.iter().filter(|(file, _)| file.ends_with(".cu") && weights != Format::Native) {
+                assert!(compiled.contains(file), "nothing compiles {file}");
+            }
+        }
+    }
+}

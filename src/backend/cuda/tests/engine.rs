@@ -1,0 +1,157 @@
+//! Rollouts: their log-probs against the CPU's for the same tokens, and how tokens are chosen.
+
+use anyhow::Result;
+
+use super::super::ops::{DecodeRow, Sample, SampleBuffers, logits_stride};
+use super::*;
+use crate::backend::{PackedGroup, Pass, Sampling};
+use crate::model::{Stored, TensorSpec};
+use crate::rollout::{self, Options, Request, Rollout};
+
+/// The longest is split between attention's blocks; the others end inside, at and after a page's edge.
+fn prompts() -> [Vec<u32>; 4] {
+    [600, 1, 17, 42].map(|len| tokens(len as u64, len))
+}
+
+fn roll_out(backend: &mut dyn Backend) -> Rollout {
+    let prompts = prompts();
+    let request =
+        |(index, prompt)| Request { prompt, seeds: (4 * index as u64..).take(3).collect(), forced_lengths: None };
+    let requests: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().map(request).collect();
+    let options = Options { max_tokens: 70, temperature: 0.8, stop_ids: &[2, 3, 4, 5], stop_text: None };
+    rollout::generate(backend, &requests, &options, &mut |_| Ok(())).unwrap()
+}
+
+fn logprobs(rollout: &Rollout) -> Vec<f32> {
+    rollout.groups.iter().flatten().flat_map(|answer| answer.logprobs.clone()).collect()
+}
+
+/// The largest over the cards of the mean gap to the CPU's f32 log-probs, with the same quantized weights.
+fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
+    let training = Some(Training { matched: setup.weights != Format::Native, ..Training::default() });
+    let (mut cpu, prompts) = (on_cpu(&Setup { training, ..setup.clone() }, weights), prompts());
+    let gap_on = |card: Card| {
+        let rollout = roll_out(&mut *on_gpu(&card, setup, weights));
+        let groups = prompts.iter().zip(&rollout.groups);
+        let groups: Vec<_> = groups
+            .map(|(prompt, answers)| PackedGroup {
+                prompt,
+                answers: answers.iter().map(|answer| &answer.tokens[..]).collect(),
+            })
+            .collect();
+        let gap = mean_gap(&logprobs(&rollout), &cpu.forward(&groups, Pass::Score, 0.8).unwrap().logprobs);
+        println!(
+            "{:?} {} {:?} {:?}, hopper {}: gap {gap}",
+            setup.config.family, setup.weights, setup.kv, setup.precision, card.target.hopper
+        );
+        assert!(gap.is_finite());
+        gap
+    };
+    cards().into_iter().map(gap_on).fold(0.0, f32::max)
+}
+
+/// Logits here have a deviation near 1.3, and carry some tens of roundings.
+const BF16_GAP: f32 = 2.0 * BF16_ERROR as f32;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn log_probs_match_the_cpu() {
+    for config in configs() {
+        assert!(gap(&setup(config), &WEIGHTS) < BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn quantized_log_probs_match_the_cpu() {
+    for (weights, config) in Format::QUANTIZED.into_iter().zip(configs().into_iter().cycle()) {
+        assert!(gap(&Setup { weights, training: None, ..setup(config) }, &WEIGHTS) < BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fp16_log_probs_match_the_cpu() {
+    for weights in [Format::Native, Format::Q8K, Format::Q5K] {
+        assert!(
+            gap(&Setup { weights, precision: Precision::Fp16, ..setup(configs()[0].clone()) }, &WEIGHTS)
+                < BF16_GAP / 6.0
+        );
+    }
+}
+
+/// Two pairs of key channels that are 50 times the rest, with queries that make up for them, as in Qwen3.
+struct Outliers;
+
+impl WeightSource for Outliers {
+    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
+        let mut values = WEIGHTS.tensor(spec)?.to_f32();
+        for (name, factor) in [("k_norm.weight", 50.0), ("q_norm.weight", 0.02)] {
+            if spec.name.ends_with(name) {
+                [50, 114, 61, 125].into_iter().for_each(|channel| values[channel] *= factor);
+            }
+        }
+        Ok(stored(&values))
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_int8_cache_adds_little_even_with_outlier_channels() {
+    for config in configs() {
+        assert!(gap(&Setup { kv: KvFormat::Int8, ..setup(config) }, &Outliers) < 1.5 * BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn graphs_and_eager_decoding_give_the_same_bits() {
+    for card in cards() {
+        let [replayed, eager] = [256, 0].map(|max_graph_batch| {
+            roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup(configs()[0].clone()) }, &WEIGHTS))
+        });
+        assert!(replayed.eager_steps == 0 && eager.graph_replays == 0 && replayed.graph_replays == eager.eager_steps);
+        assert_eq!(logprobs(&replayed), logprobs(&eager));
+        let answers = || replayed.groups.iter().flatten();
+        assert!(answers().zip(eager.groups.iter().flatten()).all(|(a, b)| a.tokens == b.tokens));
+        assert!(answers().any(|answer| !answer.truncated));
+        assert!(answers().all(|answer| answer.tokens.iter().rev().skip(1).all(|token| !(2..=5).contains(token))));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn tokens_follow_the_softmax() {
+    const VOCAB: usize = 9001;
+    const ROWS: usize = 512;
+    // In all three chunks of the vocabulary. The padding after the last token must never be chosen.
+    let likely = [(0, 0.1f32), (1030, 0.15), (4095, 0.05), (4096, 0.4), (9000, 0.3)];
+    let mut logits = [vec![-60.0; VOCAB], vec![9.0; logits_stride(VOCAB) - VOCAB]].concat();
+    likely.iter().for_each(|&(token, share)| logits[token] = 2.0 * share.ln());
+    for rig in Rig::each() {
+        let (sample, logits) = (Sample::new(&rig.compiler, VOCAB), rig.put(&logits.repeat(ROWS)));
+        let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, ROWS, VOCAB)).unwrap();
+        rig.gpu.upload(&(0..ROWS as u64).map(|row| random::draw(1, row)).collect::<Vec<_>>(), buffers.seeds).unwrap();
+        let draw = |temperature| {
+            let rows = rig.put(&[DecodeRow { limit: 16, ..DecodeRow::default() }; ROWS]);
+            buffers.set(&rig.gpu, Sampling { temperature, stop_ids: &[] }).unwrap();
+            for _ in 0..16 {
+                rig.gpu.synchronize().unwrap();
+                sample.run(&rig.gpu, logits, rows, buffers).unwrap();
+            }
+            buffers.read(&rig.gpu, [16; ROWS].into_iter()).unwrap().concat()
+        };
+        assert!(draw(0.0).iter().all(|sampled| sampled.token == 4096));
+        let drawn = draw(2.0);
+        for (token, share) in likely {
+            let hits: Vec<_> = drawn.iter().filter(|sampled| sampled.token as usize == token).collect();
+            let expected = share * drawn.len() as f32;
+            assert!(
+                (hits.len() as f32 - expected).abs() < 4.5 * expected.sqrt(),
+                "token {token}: {} for {expected}",
+                hits.len()
+            );
+            assert!(hits.iter().all(|sampled| (sampled.logprob - share.ln()).abs() < 1e-4));
+        }
+    }
+}

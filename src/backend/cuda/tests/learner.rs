@@ -1,0 +1,156 @@
+//! Whole passes and updates.
+
+use super::*;
+use crate::backend::{AdamStep, Lora, MemoryPlan, PackedGroup, Pass, Scores, StatePart};
+use crate::model::{Stored, TensorSpec};
+
+/// A large eps keeps the update smooth in the gradient.
+const STEP: AdamStep =
+    AdamStep { count: 1, lr: 1e-2, betas: [0.9, 0.98], eps: 1.0, weight_decay: 0.1, gradient_scale: 0.5 };
+
+/// A bias as large as the keys that it is added to would drown their differences in bf16's rounding.
+struct SmallBiases;
+
+impl WeightSource for SmallBiases {
+    fn tensor(&self, spec: &TensorSpec) -> anyhow::Result<Stored<'_>> {
+        let mut values = WEIGHTS.tensor(spec)?.to_f32();
+        if spec.name.ends_with(".bias") {
+            values = noise(spec.offset as u64, values.len(), 0.2);
+        }
+        Ok(stored(&values))
+    }
+}
+
+#[derive(PartialEq)]
+struct Outcome {
+    before: Scores,
+    norm: f64,
+    /// The weights' change, then the moments. After one update the first moment is a multiple of the gradient.
+    state: [Vec<f32>; 3],
+    after: Scores,
+    reference: Scores,
+}
+
+/// One update from two micro-batches.
+fn update(mut backend: Box<dyn Backend>, setup: &Setup) -> Outcome {
+    let elements = setup.trained_layout().elements();
+    if setup.lora().is_some() {
+        backend.write_state(StatePart::Weights, 0, &noise(9, elements, 0.03)).unwrap();
+        backend.update_weights().unwrap();
+    }
+    let read = |backend: &mut dyn Backend, part| {
+        let mut values = vec![0.0; elements];
+        backend.read_state(part, &mut values).unwrap();
+        values
+    };
+    let start = read(&mut *backend, StatePart::Weights);
+    let [long, single, short, a, b, c, d] = [90, 1, 17, 150, 64, 1, 33].map(|len| tokens(len as u64, len));
+    let first =
+        [PackedGroup { prompt: &long, answers: vec![&a, &b, &c] }, PackedGroup { prompt: &single, answers: vec![&d] }];
+    let second = [PackedGroup { prompt: &short, answers: vec![&d, &a] }];
+    let mut before = Scores::default();
+    for batch in [&second[..], &first] {
+        before = backend.forward(batch, Pass::Train, 0.8).unwrap();
+        backend.backward(&noise(5, before.logprobs.len(), 0.1)).unwrap();
+    }
+    let norm = backend.gradient_norm().unwrap();
+    assert!(backend.forward(&first, Pass::Score, 0.8).unwrap() == before, "scoring and training disagree");
+    backend.apply_gradient(Some(STEP)).unwrap();
+    backend.update_weights().unwrap();
+    let mut state =
+        [StatePart::Weights, StatePart::FirstMoment, StatePart::SecondMoment].map(|part| read(&mut *backend, part));
+    state[0].iter_mut().zip(start).for_each(|(weight, start)| *weight -= start);
+    let [after, reference] = [Pass::Score, Pass::Reference].map(|pass| backend.forward(&first, pass, 0.8).unwrap());
+    Outcome { before, norm, state, after, reference }
+}
+
+fn with(config: &Config, training: Training) -> Setup {
+    let mut setup = Setup { training: Some(Training { reference: true, ..training }), ..setup(config.clone()) };
+    // Short enough for the head to take two chunks.
+    setup.memory.micro_batch_tokens = Some(768);
+    setup
+}
+
+fn matches_the_cpu(setup: &Setup) {
+    // Two layers round some tens of times on the way to a gradient; fp16 keeps three more bits.
+    let tolerance = if setup.precision == Precision::Fp16 { BF16_ERROR / 2.0 } else { 4.0 * BF16_ERROR };
+    let expected = update(on_cpu(setup, &SmallBiases), setup);
+    for card in cards() {
+        let (actual, on) = (
+            update(on_gpu(&card, setup, &SmallBiases), setup),
+            format!("{:?}, {:?}", setup.config.family, card.target),
+        );
+        assert_close(&format!("log-probs, {on}"), &actual.before.logprobs, &expected.before.logprobs, tolerance / 8.0);
+        assert_close(
+            &format!("entropies, {on}"),
+            &actual.before.entropies,
+            &expected.before.entropies,
+            tolerance / 8.0,
+        );
+        for tensor in setup.trained_layout().tensors {
+            for (part, (actual, expected)) in actual.state.iter().zip(&expected.state).enumerate().rev() {
+                let (what, range) = (format!("part {part} of {}, {on}", tensor.name), tensor.range());
+                assert_close(
+                    &what,
+                    &actual[range.clone()],
+                    &expected[range],
+                    if part == 2 { 2.0 * tolerance } else { tolerance },
+                );
+            }
+        }
+        assert_close(&format!("norm, {on}"), &[actual.norm as f32], &[expected.norm as f32], tolerance / 4.0);
+        assert_close(
+            &format!("reference, {on}"),
+            &actual.reference.logprobs,
+            &expected.reference.logprobs,
+            tolerance / 8.0,
+        );
+        // A quantizer turns the smallest difference in an update into a whole step of its grid.
+        if setup.weights == Format::Native {
+            assert_close(&format!("updated, {on}"), &actual.after.logprobs, &expected.after.logprobs, tolerance / 4.0);
+        }
+        assert!(actual.after != actual.before);
+    }
+}
+
+const LORA: Training = Training { lora: Some(Lora { rank: 8, alpha: 16.0 }), matched: false, reference: false };
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gradients_and_updates_match_the_cpu() {
+    configs().iter().for_each(|config| matches_the_cpu(&with(config, Training::default())));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fp16_matches_the_cpu() {
+    matches_the_cpu(&Setup { precision: Precision::Fp16, ..with(&configs()[0], Training::default()) });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lora_matches_the_cpu() {
+    matches_the_cpu(&with(&configs()[0], LORA));
+    matches_the_cpu(&with(&configs()[1], Training { lora: Some(Lora { rank: 3, alpha: 4.0 }), ..LORA }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn matched_training_matches_the_cpu() {
+    for training in [Training::default(), LORA] {
+        matches_the_cpu(&Setup { weights: Format::Q4K, ..with(&configs()[2], Training { matched: true, ..training }) });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn recomputation_changes_no_bit() {
+    for card in cards() {
+        let setup = with(&configs()[0], Training::default());
+        let [kept, recomputed] = [false, true].map(|recompute| {
+            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute };
+            update(Box::new(CudaBackend::load(&card, &setup, plan, &SmallBiases).unwrap()), &setup)
+        });
+        assert!(kept == recomputed);
+    }
+}

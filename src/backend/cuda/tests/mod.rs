@@ -1,0 +1,145 @@
+//! The GPU against the CPU back end. Tests that need a card are ignored, and fail without one.
+
+mod compile;
+mod engine;
+mod kernels;
+mod learner;
+mod matmul;
+mod plan;
+
+use std::rc::Rc;
+
+use bytemuck::Pod;
+use half::bf16;
+
+use super::runtime::{Buffer, Card, Compiler, Gpu, Half};
+use super::{Cuda, CudaBackend};
+use crate::backend::cpu::Cpu;
+use crate::backend::{Backend, Device, KvFormat, MemoryLimits, Precision, Setup, Training, Workload};
+use crate::model::{Config, Family, RandomWeights, Stored, StoredType, WeightSource};
+use crate::quant::Format;
+use crate::random;
+
+/// bf16 keeps 8 bits, so one rounding costs at most 2^-9 of a value. This allows a few in a row.
+const BF16_ERROR: f64 = 1.0 / 128.0;
+const WEIGHTS: RandomWeights = RandomWeights { seed: 7, deviation: 0.05 };
+
+/// The card with the baseline kernels and, on Hopper, with its own too.
+fn cards() -> Vec<Card> {
+    let card = Cuda::find(0).unwrap().expect("this test needs an NVIDIA GPU").card;
+    let mut baseline = card.clone();
+    baseline.target.hopper = false;
+    if card.target.hopper { vec![card, baseline] } else { vec![baseline] }
+}
+
+fn config(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usize; 3]) -> Config {
+    Config {
+        family,
+        layers: 2,
+        hidden,
+        intermediate: 320,
+        heads,
+        kv_heads,
+        head_dim,
+        vocab: 203,
+        tied: family != Family::Llama,
+        norm_eps: 1e-6,
+        rope_frequencies: (0..head_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / head_dim as f32)).collect(),
+    }
+}
+
+/// Every family and head size, with 2, 7, 3 and 9 query heads to a KV head.
+fn configs() -> [Config; 4] {
+    [
+        config(Family::Qwen3, 256, [4, 2, 128]),
+        config(Family::Qwen2, 448, [7, 1, 64]),
+        config(Family::Llama, 192, [6, 2, 64]),
+        config(Family::Qwen2, 128, [9, 1, 128]),
+    ]
+}
+
+fn setup(config: Config) -> Setup {
+    Setup {
+        config,
+        precision: Precision::Bf16,
+        weights: Format::Native,
+        kv: KvFormat::Native,
+        max_graph_batch: 256,
+        training: Some(Training::default()),
+        workload: Workload { prompts: 4, answers_per_prompt: 4, longest_prompt: 600, max_tokens: 150 },
+        memory: MemoryLimits { gib: None, micro_batch_tokens: Some(4096), kv_tokens: Some(8192) },
+        earlier_plan: None,
+    }
+}
+
+fn on_gpu(card: &Card, setup: &Setup, weights: &dyn WeightSource) -> Box<dyn Backend> {
+    let plan = super::plan::plan(setup, card.memory().unwrap().0).unwrap().plan;
+    Box::new(CudaBackend::load(card, setup, plan, weights).unwrap())
+}
+
+fn on_cpu(setup: &Setup, weights: &dyn WeightSource) -> Box<dyn Backend> {
+    Cpu.load(setup, Cpu.plan(setup).unwrap().plan, weights).unwrap()
+}
+
+fn stored(values: &[f32]) -> Stored<'static> {
+    Stored { dtype: StoredType::F32, bytes: bytemuck::pod_collect_to_vec(values).into() }
+}
+
+fn tokens(seed: u64, len: usize) -> Vec<u32> {
+    (0..len as u64).map(|index| (random::draw(seed, index) % 203) as u32).collect()
+}
+
+/// Normal values that bf16 holds exactly.
+fn noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
+    (0..len as u64).map(|index| bf16::from_f32(deviation * random::bell(random::draw(seed, index))).to_f32()).collect()
+}
+
+/// Compares by the norm of the difference over the norm of `expected`. NaN never passes.
+#[track_caller]
+fn assert_close(what: &str, actual: &[f32], expected: &[f32], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let error = norm(&mut actual.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied());
+    assert!(error <= tolerance, "{what}: relative error {error:.2e}, over {tolerance:.2e}");
+}
+
+fn mean_gap(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
+}
+
+/// A card for single kernels, in bf16.
+struct Rig {
+    gpu: Gpu,
+    compiler: Rc<Compiler>,
+}
+
+impl Rig {
+    fn each() -> impl Iterator<Item = Self> {
+        cards().into_iter().map(|card| Self {
+            gpu: Gpu::new(&card).unwrap(),
+            compiler: Rc::new(Compiler::new(card.target, Precision::Bf16).unwrap()),
+        })
+    }
+
+    fn put<T: Pod>(&self, values: &[T]) -> Buffer<T> {
+        self.gpu.upload(values, self.gpu.allocate(values.len()).unwrap()).unwrap()
+    }
+
+    fn put_narrow(&self, values: &[f32]) -> Buffer<Half> {
+        self.put(&values.iter().map(|&value| bf16::from_f32(value).to_bits()).collect::<Vec<_>>())
+    }
+
+    /// Full of NaN, so that an element that is never written shows.
+    fn poisoned<T>(&self, len: usize) -> Buffer<T> {
+        self.put(&vec![0xffu8; len * size_of::<T>()]).cast()
+    }
+
+    fn get<T: Pod>(&self, buffer: Buffer<T>) -> Vec<T> {
+        self.gpu.download(buffer).unwrap()
+    }
+
+    fn get_narrow(&self, buffer: Buffer<Half>) -> Vec<f32> {
+        self.get(buffer).into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect()
+    }
+}

@@ -1,0 +1,63 @@
+//! `grpo bench-kernels`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use crate::backend::cuda::{Cuda, KernelBench};
+use crate::backend::{Device, KvFormat};
+use crate::console;
+use crate::model::Config;
+use crate::quant::Format;
+
+/// Time the GPU's matrix products and attention at a model's shapes
+#[derive(Args)]
+#[command(after_help = "Example:\n  grpo bench-kernels --config bench/qwen3-0.6b.json --batches 1,64,256")]
+pub struct BenchKernels {
+    /// A model's config.json
+    #[arg(long)]
+    config: PathBuf,
+    /// Batch sizes, in tokens
+    #[arg(long, value_delimiter = ',', default_value = "1,8,16,32,64,128,256", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    batches: Vec<u16>,
+}
+
+impl BenchKernels {
+    pub fn run(self) -> Result<()> {
+        let config = Config::read(&self.config)?;
+        let cuda = Cuda::find(0)?.context("there is no NVIDIA GPU to time")?;
+        let batches: Vec<usize> = self.batches.into_iter().map(usize::from).collect();
+        let bench = KernelBench::new(&cuda, &config)?;
+        console::result(format!(
+            "{}\n\nproducts weights  batch       ms     GB/s  cuBLASLt ms  speed-up",
+            cuda.name()
+        ))?;
+        for format in [Format::Native].into_iter().chain(Format::QUANTIZED) {
+            for timing in bench.products(format, &batches)? {
+                let (ms, library_ms) = (1e3 * timing.seconds, 1e3 * timing.library_seconds);
+                let (what, rate) = (timing.what, timing.bytes as f64 / timing.seconds / 1e9);
+                let (format, batch, ratio) = (format.to_string(), timing.batch, library_ms / ms);
+                console::result(format!(
+                    "{what:8} {format:7} {batch:6} {ms:8.3} {rate:8.0} {library_ms:12.3} {ratio:9.2}"
+                ))?;
+            }
+        }
+        console::result(
+            "\ndecode attention, one layer, 96 prompt and 512 answer tokens\nkv      batch       us     GB/s",
+        )?;
+        for (name, kv) in [("native", KvFormat::Native), ("int8", KvFormat::Int8)] {
+            for (batch, (seconds, bytes)) in batches.iter().zip(bench.decode_attention(kv, &batches)?) {
+                console::result(format!(
+                    "{name:6} {batch:6} {:8.1} {:8.0}",
+                    1e6 * seconds,
+                    bytes as f64 / seconds / 1e9
+                ))?;
+            }
+        }
+        let [forward, backward] = bench.attention(32, 704)?.map(|seconds| 1e3 * seconds);
+        console::result(format!(
+            "\ncausal attention, 32 x 704 tokens: forward {forward:.3} ms, backward {backward:.3} ms"
+        ))
+    }
+}
