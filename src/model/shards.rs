@@ -85,7 +85,8 @@ impl Shards {
             && !same_bytes(&shards.maps[head.shard][head.range()], shards.bytes(&shards.tensors[EMBEDDING]))
         {
             return Err(bad_input!(
-                "{}: `{HEAD}` differs from the embedding, but config.json ties them; set `tie_word_embeddings` to false",
+                "{}: `{HEAD}` differs from the embedding, but config.json ties them; \
+                 set `tie_word_embeddings` to false",
                 paths[head.shard].display()
             ));
         }
