@@ -5,8 +5,8 @@ import json
 import operator
 import re
 import sys
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Callable
 
 OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
