@@ -11,9 +11,8 @@ use crate::reward::{Reference, leaves_think_open};
 
 /// Print the math reward, 0 or 1, of each answer in a file
 #[derive(clap::Args)]
-#[command(
-    after_help = "Example:\n  echo '{\"completion\": \"So 3/4.\", \"answer\": 0.75}' > answers.jsonl\n  grpo score answers.jsonl"
-)]
+#[command(after_help = "Example:\n  echo '{\"completion\": \"So 3/4.\", \"answer\": 0.75}' > answers.jsonl\n  \
+                  grpo score answers.jsonl")]
 pub struct Args {
     /// JSON Lines of {"completion", "answer"}, optionally with "prompt" and "truncated" as in samples.jsonl
     file: PathBuf,

@@ -21,15 +21,16 @@ pub enum Cell {
 
 impl Cell {
     pub fn from_json(json: &RawValue) -> Result<Self, String> {
-        Self::from_nested_json(json.get(), 0)
-    }
-
-    fn from_nested_json(json: &str, depth: usize) -> Result<Self, String> {
-        if depth > MAX_NESTING {
+        if nesting(json.get()) > MAX_NESTING {
             return Err(format!("it is nested more than {MAX_NESTING} levels deep"));
         }
+        Self::from_shallow_json(json.get())
+    }
+
+    /// Reads the text again at each level.
+    fn from_shallow_json(json: &str) -> Result<Self, String> {
         let explain = |error: serde_json::Error| error.to_string();
-        let inner = |json: &RawValue| Self::from_nested_json(json.get(), depth + 1);
+        let inner = |json: &RawValue| Self::from_shallow_json(json.get());
         Ok(match json.as_bytes()[0] {
             b'n' => Self::Null,
             b't' | b'f' => Self::Bool(json == "true"),
@@ -103,6 +104,23 @@ impl Cell {
     pub fn to_json(&self) -> Box<RawValue> {
         serde_json::value::to_raw_value(self).expect("a cell's numbers are JSON")
     }
+}
+
+/// How deep the brackets of valid JSON go.
+fn nesting(json: &str) -> usize {
+    let (mut depth, mut deepest, mut in_string) = (0, 0, false);
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
 }
 
 /// Whether two names differ only as headers do: `Final Answer`, `final_answer`, `finalAnswer`.

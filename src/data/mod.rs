@@ -64,17 +64,18 @@ pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs:
     let (reader, rows) = RowReader::open(source, settings, tokenizer, needs)?;
     let total = rows.len();
     let (mut problems, mut faults, mut too_long) = (Vec::with_capacity(total), Vec::new(), 0);
+    // The workers' heaps must keep nothing: the tokenizer allocates for every word, and slows down as they fragment.
+    // So this thread copies each outcome, and leaves it to the workers to free.
     for chunk in rows.chunks(CHUNK_ROWS) {
         let outcomes: Vec<_> = chunk.par_iter().map(|row| reader.problem(&row.cells)).collect();
         for (row, outcome) in chunk.iter().zip(&outcomes) {
             match outcome {
-                // Kept where it was made, among the tokenizer's many small allocations, each problem would fragment
-                // that thread's heap and slow down every later row.
                 Ok(Some(problem)) => problems.push(problem.clone()),
                 Ok(None) => too_long += 1,
                 Err(fault) => faults.push((row.place, fault.clone())),
             }
         }
+        outcomes.into_par_iter().for_each(drop);
     }
 
     let mut warnings = Vec::new();

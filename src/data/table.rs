@@ -31,7 +31,8 @@ pub fn rows(text: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows, S
         check_size(place, span.len())?;
         if text[span.clone()].contains('"') && !well_quoted.is_match(&text[span]) {
             return Err(format!(
-                "{place} has a stray or unclosed quote. A quoted cell has its quotes right at its ends, and \"\" for each one inside"
+                "{place} has a stray or unclosed quote. \
+                 A quoted cell has its quotes right at its ends, and \"\" for each one inside"
             ));
         }
         // Only leading columns may lack a name: pandas saves its index that way.

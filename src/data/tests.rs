@@ -161,6 +161,7 @@ fn long_prompts_are_left_out_and_counted() {
 fn rows_past_the_limits_are_refused() {
     let nested = format!("{{\"a\": {}{}}}", "[".repeat(100_000), "]".repeat(100_000));
     assert_refused("t.jsonl", nested, "", "line 1: it is nested more than 32 levels deep");
+    loaded("t.jsonl", json!({"question": format!("\"{}", "[".repeat(40)), "answer": 1}).to_string(), "");
     assert_refused("t.csv", format!("question,answer\n{},1", "a".repeat(17 << 20)), "", "a row may have 16 MiB");
     assert_refused("t.csv", format!("question,answer\na,{}", "1".repeat(2 << 20)), "", "longer than 1 MiB");
 }

@@ -112,7 +112,8 @@ impl Program {
                 .map_err(|fault| format!("{fault}, after {received} of {count} rewards"))?;
             let Reply { id, reward } = serde_json::from_slice(&line).map_err(|_| {
                 format!(
-                    "wrote {}, which is not {{\"id\": the id, \"reward\": a finite number}}. Other output belongs on standard error",
+                    "wrote {}, which is not {{\"id\": the id, \"reward\": a finite number}}. \
+                     Other output belongs on standard error",
                     excerpt(String::from_utf8_lossy(&line).trim_end())
                 )
             })?;

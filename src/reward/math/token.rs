@@ -36,8 +36,8 @@ impl Token {
 }
 
 /// Commands whose argument counts as if it stood alone.
-const WRAPPERS: &str =
-    "text textbf textit textrm textnormal texttt mathrm mathbf mathit mathsf boldsymbol mbox boxed fbox operatorname";
+const WRAPPERS: &str = "text textbf textit textrm textnormal texttt mathrm mathbf mathit \
+                        mathsf boldsymbol mbox boxed fbox operatorname";
 /// Commands that only set the layout, and the signs of currency, percent and degrees.
 const IGNORED: &str = "left right big Big bigg Bigg bigl bigr Bigl Bigr displaystyle textstyle quad qquad , ; : ! ( ) [ ] $ % \
                        degree euro pounds yen";
