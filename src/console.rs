@@ -32,6 +32,12 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// The last so many characters.
+pub fn ending(text: &str, length: usize) -> String {
+    let cut = text.char_indices().nth_back(length);
+    cut.map_or(text.into(), |(index, character)| format!("…{}", &text[index + character.len_utf8()..]))
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

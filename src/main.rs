@@ -5,6 +5,7 @@ mod cli;
 mod console;
 mod data;
 mod error;
+mod files;
 mod gguf;
 mod hub;
 mod interrupt;

@@ -1,4 +1,4 @@
-//! `grpo bench-kernels`
+//! `grpo bench-kernels`.
 
 use std::path::PathBuf;
 

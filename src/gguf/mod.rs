@@ -15,7 +15,8 @@ use anyhow::Result;
 
 use self::encoding::Encoding;
 use self::header::{ALIGNMENT, Header};
-use crate::model::{Config, Layout, Model, Role, StoredType, TensorSpec, WeightSource, write_whole};
+use crate::files::write_whole;
+use crate::model::{Config, Layout, Model, Role, StoredType, TensorSpec, WeightSource};
 use crate::quant::Format;
 
 /// Matrices take `format`, or `dtype` where that is `Native`. Returns notes for the user.

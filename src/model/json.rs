@@ -1,6 +1,5 @@
 //! The JSON files of a model folder, with errors that name the file and the key.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result};
@@ -8,11 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::bad_input;
-
-pub fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|error| bad_input!("cannot read {}: {error}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
+use crate::files::read_text;
 
 pub struct JsonFile {
     path: PathBuf,

@@ -21,6 +21,6 @@ pub use json::JsonFile;
 pub use layout::{Layout, Role, TensorSpec};
 pub use lora::merge_lora;
 pub use rope::Rope;
-pub use save::{write_safetensors, write_whole};
+pub use save::write_safetensors;
 pub use tokenizer::Tokenizer;
 pub use weights::{RandomWeights, Stored, StoredType, WeightSource};

@@ -1,7 +1,7 @@
 //! Writes a model as a Hugging Face folder.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::Path;
 
@@ -12,6 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::json::JsonFile;
 use super::shards::SINGLE_FILE;
 use super::{Layout, Model, StoredType, TensorSpec, WeightSource};
+use crate::files::{replace_file, write_whole};
 
 /// What transformers and converters read beside the config and the weights.
 const COPIED_FILES: [&str; 9] = [
@@ -34,7 +35,7 @@ impl Model {
         for name in COPIED_FILES.into_iter().filter(|name| self.folder.join(name).exists()) {
             let source = self.folder.join(name);
             let bytes = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
-            write_whole(&to.join(name), |file| Ok(file.write_all(&bytes)?))?;
+            replace_file(&to.join(name), bytes)?;
         }
         let mut config = JsonFile::read(&self.folder.join("config.json"))?.keys;
         let type_name = match dtype {
@@ -45,7 +46,7 @@ impl Model {
         config.insert("dtype".into(), type_name.into());
         config.entry("torch_dtype").and_modify(|older_spelling| *older_spelling = type_name.into());
         // Last, so that a folder with a config is whole.
-        write_whole(&to.join("config.json"), |file| Ok(writeln!(file, "{}", serde_json::to_string_pretty(&config)?)?))
+        replace_file(&to.join("config.json"), serde_json::to_string_pretty(&config)? + "\n")
     }
 }
 
@@ -70,17 +71,4 @@ pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, wei
         file.write_all(&header)?;
         specs.iter().try_for_each(|spec| Ok(file.write_all(&weights.tensor(spec)?.converted(dtype).bytes)?))
     })
-}
-
-/// The file takes its name only once it is complete and synced.
-pub fn write_whole(to: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    let write = || -> Result<()> {
-        let folder = to.parent().unwrap_or(Path::new("."));
-        let mut partial = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-        fill(partial.as_file_mut())?;
-        partial.as_file().sync_all()?;
-        partial.persist(to)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", to.display()))
 }

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
 use super::chat::{ChatTemplate, Message};
-use super::json::{JsonFile, read_text};
+use super::json::JsonFile;
 use crate::error::bad_input;
+use crate::files::read_text;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,

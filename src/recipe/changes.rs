@@ -5,13 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use toml::{Table, Value};
 
-use super::keys::leaves;
+use super::keys::{PATHS, leaves};
 use super::{Recipe, Schedule};
 
 /// These do not change what is learned.
 const FREE: [&str; 5] = ["device", "memory", "log", "eval", "checkpoint"];
-/// Files may move: a run guards the model and the data by their contents.
-const PLACES: [&str; 4] = ["model.name", "data.train", "data.eval", "reward_folder"];
 
 impl Recipe {
     /// One line for each difference that needs `--allow-changes`.
@@ -19,7 +17,8 @@ impl Recipe {
         let (now, before) = (self.effective_values()?, earlier.effective_values()?);
         let is_free = |key: &str| {
             FREE.contains(&key.split('.').next().unwrap_or(key))
-                || PLACES.contains(&key)
+                // Files may move: a run guards the model and the data by their contents.
+                || PATHS.contains(&key)
                 || (key == "steps" && self.optimizer.schedule == Schedule::Constant)
         };
         let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);

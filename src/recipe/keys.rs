@@ -10,6 +10,9 @@ use crate::data::DataSettings;
 use crate::error::bad_input;
 use crate::reward::RewardSettings;
 
+/// The keys whose values may be paths.
+pub const PATHS: [&str; 4] = ["model.name", "data.train", "data.eval", "reward_folder"];
+
 /// Every table's name and keys, the top level first.
 fn tables() -> [(&'static str, &'static [&'static str]); 12] {
     [

@@ -96,11 +96,10 @@ const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as
 /// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.
 fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
     const CHOICES: [&str; 7] = ["device", "precision", "weights", "kv", "kind", "scale", "schedule"];
-    const PATHS: [&str; 4] = ["model.name", "data.train", "data.eval", "reward_folder"];
     keys::check_known(table)?;
     for (key, value) in keys::leaves(table) {
         let Value::String(text) = value else { continue };
-        let is_path = PATHS.contains(&key.as_str());
+        let is_path = keys::PATHS.contains(&key.as_str());
         // In double quotes TOML reads \boxed, \frac and data\train as control characters, without complaint.
         if text.contains(['\x08', '\x0c']) || (is_path && text.contains(char::is_control)) {
             return Err(bad_input!("`{key}` is {text:?}: a backslash became a control character. {BACKSLASH_HINT}"));

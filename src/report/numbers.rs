@@ -74,12 +74,6 @@ pub fn seconds(time: f64) -> String {
     }
 }
 
-/// The last so many characters.
-pub fn ending(text: &str, length: usize) -> String {
-    let cut = text.char_indices().nth_back(length);
-    cut.map_or(text.into(), |(index, character)| format!("…{}", &text[index + character.len_utf8()..]))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

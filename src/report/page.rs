@@ -10,8 +10,9 @@ use serde_json::Value as Json;
 use super::advice::{self, Advice};
 use super::chart::{self, Chart, Unit};
 use super::history::{self, History, Line, Sample};
-use super::numbers::{ending, number, thousands};
+use super::numbers::{number, thousands};
 use super::tables::{self, STAGES, Table};
+use crate::console::ending;
 
 /// The stylesheet has this many colours for runs.
 const COLOURS: usize = 6;

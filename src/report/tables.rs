@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::history::{History, Line, column};
-use super::numbers::{Trend, ending, mean, number, percent, quantile, seconds, thousands};
+use super::numbers::{Trend, mean, number, percent, quantile, seconds, thousands};
+use crate::console::ending;
 
 /// The parts of a step: what people read, and the metric.
 pub const STAGES: [(&str, &str); 6] = [

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::folder::replace_file;
 use crate::backend::{Learner, StatePart};
 use crate::error::bad_input;
+use crate::files::replace_file;
 use crate::model::{Layout, Stored, StoredType, TensorSpec, WeightSource, write_safetensors};
 use crate::train::State;
 
@@ -69,7 +69,7 @@ pub fn write_manifest(folder: &Path, state: State) -> Result<()> {
         checksums.insert(name.into(), checksum(&map(&folder.join(name))?));
     }
     let manifest = Manifest { format_version: FORMAT_VERSION, state, checksums };
-    replace_file(&folder.join(MANIFEST), &(serde_json::to_string_pretty(&manifest)? + "\n"))
+    replace_file(&folder.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")
 }
 
 /// A checkpoint whose checksums hold.

@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::checkpoint::{Checkpoint, Tensors};
-use super::folder::{RunFolder, remove_folder, rename_durably, replace_file};
+use super::folder::RunFolder;
 use super::record::Record;
 use super::store::Store;
 use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
+use crate::files::{remove_folder, rename_durably, replace_file};
 use crate::hub;
 use crate::model::{Layout, Model, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora, write_safetensors};
 use crate::recipe::{Recipe, Source};
@@ -117,7 +118,7 @@ impl Trained {
             "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
             "inference_mode": true,
         });
-        replace_file(&to.join("adapter_config.json"), &format!("{config:#}\n"))
+        replace_file(&to.join("adapter_config.json"), format!("{config:#}\n"))
     }
 }
 

@@ -1,10 +1,9 @@
 //! The paths in a run folder, and the lock that keeps a second process out.
 
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::error::bad_input;
 
@@ -93,31 +92,4 @@ impl Drop for Lock {
             let _ = fs::remove_dir(&self.folder.path);
         }
     }
-}
-
-/// After a crash, `path` has either its old contents or all of the new.
-pub fn replace_file(path: &Path, contents: &str) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let write = || {
-        let mut file = File::create(&partial)?;
-        file.write_all(contents.as_bytes())?;
-        file.sync_all()?;
-        rename_durably(&partial, path)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
-    fs::rename(from, to)?;
-    match to.parent() {
-        Some(parent) if cfg!(unix) => File::open(Path::new(".").join(parent))?.sync_all(),
-        _ => Ok(()),
-    }
-}
-
-pub fn remove_folder(path: &Path) -> Result<()> {
-    if !path.exists() {
-        return Ok(());
-    }
-    fs::remove_dir_all(path).with_context(|| format!("cannot remove {}", path.display()))
 }

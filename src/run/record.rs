@@ -3,9 +3,10 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{RunFolder, replace_file};
+use super::folder::RunFolder;
 use crate::backend::MemoryPlan;
 use crate::error::bad_input;
+use crate::files::replace_file;
 use crate::train::Inputs;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ impl Record {
     }
 
     pub fn write(&self, folder: &RunFolder) -> Result<()> {
-        replace_file(&folder.record(), &(serde_json::to_string_pretty(self)? + "\n"))
+        replace_file(&folder.record(), serde_json::to_string_pretty(self)? + "\n")
     }
 }
 

@@ -9,10 +9,10 @@ use indicatif::HumanBytes;
 
 use super::RunFolder;
 use super::checkpoint::{PARTS, write_manifest, write_part};
-use super::folder::{remove_folder, rename_durably};
 use super::store::Store;
 use crate::backend::Learner;
 use crate::error::bad_input;
+use crate::files::{remove_folder, rename_durably};
 use crate::model::Layout;
 use crate::recipe::Recipe;
 use crate::train::State;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::checkpoint::Checkpoint;
 use super::export::write_final_model;
-use super::folder::{RunFolder, replace_file};
+use super::folder::RunFolder;
 use super::logs::{self, Logs};
 use super::record::{Origin, Record};
 use super::saver::{Saver, check_disk};
@@ -16,6 +16,7 @@ use super::summary::Summary;
 use crate::backend::{self, Device, StatePart};
 use crate::console;
 use crate::error::bad_input;
+use crate::files::replace_file;
 use crate::interrupt::Interrupt;
 use crate::model::Layout;
 use crate::recipe::{DeviceChoice, Recipe, Source};
@@ -188,6 +189,6 @@ fn load_trainer<'r>(
     let (program_version, on_gpu) = (env!("CARGO_PKG_VERSION").into(), device.is_gpu());
     Record { program_version, origin, device: device.name(), on_gpu, memory_plan: plan, model_step: None }
         .write(folder)?;
-    replace_file(&folder.recipe(), &toml::to_string(recipe)?)?;
+    replace_file(&folder.recipe(), toml::to_string(recipe)?)?;
     Ok(Trainer { recipe, backend, micro_batch_tokens: plan.micro_batch_tokens, interrupt, state })
 }

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::checkpoint::{Checkpoint, Damage};
-use super::folder::{RunFolder, remove_folder};
+use super::folder::RunFolder;
 use super::logs;
 use crate::console;
 use crate::error::bad_input;
+use crate::files::remove_folder;
 
 pub struct Store<'a>(pub &'a RunFolder);
 

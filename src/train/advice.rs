@@ -2,10 +2,11 @@
 
 use super::{Batch, Metrics};
 use crate::backend::{KvFormat, Precision};
+use crate::console::ending;
 use crate::quant::Format;
 use crate::recipe::Recipe;
 
-/// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.12.
+/// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.14.
 pub const LARGE_GAP: f64 = 0.1;
 const STEPS_WITHOUT_SIGNAL: u32 = 3;
 
@@ -62,12 +63,11 @@ fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
         "A prompt's answers all score the same: check the reward, or raise `rollout.temperature`".into()
     };
     let sample = &batch.groups[0].samples[0];
-    let start = sample.text.char_indices().nth_back(SHOWN_CHARACTERS).map_or(0, |(index, _)| index);
     format!(
         "no signal for {STEPS_WITHOUT_SIGNAL} steps, so nothing is being learned. {cause}. One answer, with reward \
          {}, ends: {:?}",
         sample.reward,
-        &sample.text[start..]
+        ending(&sample.text, SHOWN_CHARACTERS)
     )
 }
 

@@ -9,6 +9,7 @@ use super::task::{Draw, Task, Watch};
 use super::{Group, Sample, Stream};
 use crate::backend::Engine;
 use crate::error::bad_input;
+use crate::files::read_text;
 use crate::random;
 use crate::recipe::Recipe;
 use crate::rollout::{self, Answer, Options, Request, Rollout};
@@ -31,8 +32,7 @@ impl Trace {
 
     pub fn read(path: &Path) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| bad_input!("the trace {}: {cause}", path.display());
-        let text = std::fs::read_to_string(path).map_err(|cause| refuse(&cause))?;
-        let trace: Self = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| refuse(&cause))?;
+        let trace: Self = serde_json::from_str(&read_text(path)?).map_err(|cause| refuse(&cause))?;
         let answers = trace.groups.first().ok_or_else(|| refuse(&"`groups` is empty"))?.response_tokens.len();
         for (number, group) in (1..).zip(&trace.groups) {
             let fault = if group.response_tokens.len() != answers || group.rewards.len() != answers {
