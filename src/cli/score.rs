@@ -13,19 +13,21 @@ use crate::reward::{Reference, leaves_think_open};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  echo '{\"completion\": \"So 3/4.\", \"answer\": 0.75}' > answers.jsonl\n  \
                   grpo score answers.jsonl")]
-pub struct Args {
+pub struct Score {
     /// JSON Lines of {"completion", "answer"}, optionally with "prompt" and "truncated" as in samples.jsonl
     file: PathBuf,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let file = args.file.display();
-    let mut rewards = String::new();
-    for row in data::read_json(&args.file).map_err(|fault| bad_input!("{file}: {fault}"))? {
-        let right = is_right(&row.cells).map_err(|fault| bad_input!("{file}: {}: {fault}", row.place))?;
-        rewards += if right { "1\n" } else { "0\n" };
+impl Score {
+    pub fn run(self) -> Result<()> {
+        let file = self.file.display();
+        let mut rewards = String::new();
+        for row in data::read_json(&self.file).map_err(|fault| bad_input!("{file}: {fault}"))? {
+            let right = is_right(&row.cells).map_err(|fault| bad_input!("{file}: {}: {fault}", row.place))?;
+            rewards += if right { "1\n" } else { "0\n" };
+        }
+        Ok(std::io::stdout().write_all(rewards.as_bytes())?)
     }
-    Ok(std::io::stdout().write_all(rewards.as_bytes())?)
 }
 
 fn is_right(row: &Cell) -> Result<bool, String> {
