@@ -1,11 +1,17 @@
 // Between f32 and the 16-bit types.
 #include "prelude.cuh"
 
-KERNEL(THREADS) narrow(const float* from, half* to, u64 elements) {
+// Rounds as `dither` in src/model/weights.rs, which gives the reason. `first` is the place of `from` in the model.
+KERNEL(THREADS) narrow(const float* from, half* to, u64 elements, u64 first) {
     const u64 at = 8 * global_thread();
     if (at >= elements) return;
     float values[8];
     load<8>(values, from + at);
+    constexpr int DROPPED = FP16 ? 13 : 16;
+    UNROLL for (int i = 0; i < (NEAREST ? 0 : 8); ++i) {
+        const u32 threshold = (u32)(first + at + i) * 0x9e3779b9 >> (32 - DROPPED);
+        values[i] = __uint_as_float(__float_as_uint(values[i]) + threshold >> DROPPED << DROPPED);
+    }
     store<8>(to + at, values);
 }
 

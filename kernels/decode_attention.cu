@@ -16,6 +16,8 @@ constexpr int KEY_WORDS = TOKEN_BYTES / 16;
 constexpr int VALUE_WORDS = TOKEN_BYTES / 32;
 constexpr int VALUE_RUN = VALUE_WORDS < 4 ? VALUE_WORDS : 4;
 constexpr int WORD_CHANNELS = INT8 ? 4 : 2;
+// Fewer pages than this are not worth a block of their own.
+constexpr int SHARE_PAGES = 4 * WARPS;
 // A share's result for one query: its weighted values, its largest score and its sum of weights.
 constexpr int RESULT_WIDTH = HEAD_DIM + 4;
 static_assert(THREADS >= (QUERIES + 2) * HEAD_LANES);
@@ -104,12 +106,11 @@ struct Merged {
     }
 };
 
-KERNEL(THREADS, RESIDENT) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
+KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
                                     const float* turns, const float* vectors, float eps, half* output, float* spill,
                                     u32* arrivals) {
     __shared__ __align__(16) half queries[QUERIES][HEAD_DIM];
     __shared__ __align__(16) float results[WARPS][QUERIES][RESULT_WIDTH];
-    if (TRIGGER == 0) let_next_kernel_start();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD, skipped = blockIdx.x % BLOCKS_PER_KV_HEAD * QUERIES;
     const int first_head = kv_head * GROUP_HEADS + skipped, live_queries = min(QUERIES, GROUP_HEADS - skipped);
@@ -133,7 +134,8 @@ KERNEL(THREADS, RESIDENT) decode_attention(const float* projected, const DecodeR
     Page page = locate(index, page_number(index));
     u32 next_number = page_number(index + WARPS);
 #if HOPPER
-    if (lane < AHEAD && index + lane * WARPS < end)
+    // The first blocks start while the projection still runs and memory is idle.
+    if (blockIdx.y * gridDim.x * gridDim.z < EARLY_BLOCKS && lane < 2 && index + lane * WARPS < end)
         prefetch_to_l2(page_head(pages, page_number(index + lane * WARPS), kv_head), PAGE_HEAD_BYTES);
 #endif
 
@@ -159,7 +161,6 @@ KERNEL(THREADS, RESIDENT) decode_attention(const float* projected, const DecodeR
     keys.fetch({page.bytes, index == last ? 0 : page.tokens});
     values.fetch({page.bytes, index == last ? 0 : page.tokens});
     await_previous_kernel();
-    if (TRIGGER == 1) let_next_kernel_start();
     __syncthreads();
     if (index == last) {
         keys.fetch(page);
@@ -208,7 +209,7 @@ KERNEL(THREADS, RESIDENT) decode_attention(const float* projected, const DecodeR
         values.fetch(next);
         page = next;
     }
-    if (TRIGGER == 2) let_next_kernel_start();
+    let_next_kernel_start();
 
     weight = lanes_sum<4>(weight);
     if (lane / 4 < QUERIES && lane % 4 == 0) *(float2*)(results[warp][lane / 4] + HEAD_DIM) = make_float2(top, weight);

@@ -1,4 +1,4 @@
-// Every instruction that needs inline PTX. NVRTC has no headers, so this stands in for cuda_bf16.h and the like.
+// The instructions of every card that need inline PTX. NVRTC has no headers, so this stands in for cuda_bf16.h and the like.
 #pragma once
 
 DEVICE u16 f16_bits(float value) {
@@ -81,6 +81,12 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
     else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size));
 }
 
+// A barrier among some of the block's warps.
+template <int NAME, int COUNT>
+DEVICE void sync_threads() {
+    asm volatile("bar.sync %0, %1;" ::"n"(NAME), "n"(COUNT) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until the whole block, and its tensor cores, can read all but the newest PENDING groups of copies.
@@ -117,69 +123,5 @@ DEVICE void await_previous_kernel() {
 }
 
 #if HOPPER
-DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Only keeps this block's shared memory alive for its peers: it orders no writes.
-DEVICE void cluster_leave() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-// Reads the same place in the shared memory of another block of the cluster.
-DEVICE float4 load_from_peer(const float* own, int peer) {
-    float4 value;
-    asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [at];}"
-                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-                 : "r"(shared_address(own)), "r"(peer)
-                 : "memory");
-    return value;
-}
-
-// Keeps the compiler from moving a register's reads and writes across the wgmma fences.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-#if FP16
-#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 "
-#else
-#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
-#endif
-#define NAMES_8 "%0,%1,%2,%3"
-#define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
-#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_64 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_128                                                                                                 \
-    NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"                                   \
-             ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 4)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 8)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
-
-// One warpgroup's d[64 x N] += a[64 x 16] b[16 x N], with a in registers and b behind a descriptor.
-template <int N, bool TRANSPOSED>
-DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
-#define WGMMA_CASE(n, operands)                                                                                   \
-    if constexpr (N == n)                                                                                         \
-        asm volatile(WGMMA(n) "{" NAMES_##n "}, " operands ";"                                                    \
-                     : SUMS_##n(0)                                                                                \
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
-    static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
-    WGMMA_CASE(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9");
-    WGMMA_CASE(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13");
-    WGMMA_CASE(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21");
-    WGMMA_CASE(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
-    WGMMA_CASE(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
-}
-
-// The same for N = 64, with a behind a descriptor too.
-DEVICE void wgmma_shared(float (&d)[32], u64 a, u64 b) {
-    asm volatile(WGMMA(64) "{" NAMES_64 "}, %32, %33, 1, 1, 1, 0, 0;" : SUMS_64(0) : "l"(a), "l"(b));
-}
+#include "ptx_hopper.cuh"
 #endif

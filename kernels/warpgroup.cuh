@@ -77,11 +77,11 @@ DEVICE void multiply(float (&sums)[N / 2], u32 (&a)[STEPS][4], const u8* b) {
 #endif
 }
 
-// Ends ordinary writes to sums, before a product adds to them.
-template <int N>
-DEVICE void settle(float (&sums)[N]) {
+// Ends ordinary writes to sums or operands, before a product uses them.
+template <typename T>
+DEVICE void settle(T& registers) {
 #if HOPPER
-    pin(sums);
+    pin(registers);
 #endif
 }
 

@@ -53,6 +53,7 @@ struct LaneCodes {
     }
 
     DEVICE void add_code(int pair, int side, u32 code) {
+        if (BITS == 8 && !FP16) code ^= 0x80;
         low[pair * LOW_BITS / 16] |= code % (1 << LOW_BITS) << (pair * LOW_BITS % 16 + 16 * side);
         if (HIGH_BITS > 0) high[pair * HIGH_BITS / 16] |= code >> LOW_BITS << (pair * HIGH_BITS % 16 + 16 * side);
     }
@@ -61,8 +62,8 @@ struct LaneCodes {
     DEVICE u32 centred(int pair) const {
         constexpr u32 BOTH = 0x00010001, BASE = (FP16 ? 0x6400 : 0x4300) * BOTH;
         const u32 bits = low[pair * LOW_BITS / 16] >> (pair * LOW_BITS % 16);
-        // bf16 has room for 7 bits, so the eighth chooses between subtracting 128 and 256.
-        if (BITS == 8 && !FP16) return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), ~bits & 0x80 * BOTH | BASE);
+        // bf16 has room for 7 bits, so the code is in two's complement, and its sign chooses to subtract 128 or 256.
+        if (BITS == 8 && !FP16) return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), mask_and_set(bits, 0x80 * BOTH, BASE));
         u32 raised = mask_and_set(bits, ((1 << LOW_BITS) - 1) * BOTH, BASE);
         if (HIGH_BITS > 0) {
             const u32 word = high[pair * HIGH_BITS / 16];

@@ -53,9 +53,9 @@ impl Encoding {
         GgmlType { name, id, block, block_bytes }
     }
 
-    pub fn encode(self, stored: Stored, columns: usize) -> Vec<u8> {
+    pub fn encode(self, stored: Stored, offset: usize, columns: usize) -> Vec<u8> {
         match self {
-            Self::Plain(dtype) => stored.converted(dtype).bytes.into_owned(),
+            Self::Plain(dtype) => stored.converted(dtype, offset).bytes.into_owned(),
             Self::Blocks(format) => quant::quantize(format, &stored.to_f32(), columns),
             Self::ShortBlocks(format) => {
                 let blocks = quant::quantize(format, &stored.to_f32(), columns);

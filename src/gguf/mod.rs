@@ -54,7 +54,7 @@ pub fn write(
     write_whole(to, |file| {
         write_aligned(file, &header.into_bytes())?;
         for spec in &specs {
-            let bytes = encoding(spec, format, dtype).encode(weights.tensor(spec)?, columns(spec));
+            let bytes = encoding(spec, format, dtype).encode(weights.tensor(spec)?, spec.offset, columns(spec));
             write_aligned(file, &architecture::order_rows(config, spec, bytes))?;
         }
         Ok(write_aligned(file, bytemuck::cast_slice(&rope_divisors.unwrap_or_default()))?)

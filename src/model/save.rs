@@ -69,6 +69,8 @@ pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, wei
     write_whole(to, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        specs.iter().try_for_each(|spec| Ok(file.write_all(&weights.tensor(spec)?.converted(dtype).bytes)?))
+        specs
+            .iter()
+            .try_for_each(|spec| Ok(file.write_all(&weights.tensor(spec)?.converted(dtype, spec.offset).bytes)?))
     })
 }

@@ -38,20 +38,33 @@ impl Stored<'_> {
         }
     }
 
-    /// The same values in another type, rounded to the nearest.
-    pub fn converted(self, dtype: StoredType) -> Self {
+    /// The same values in another type. `offset` is the tensor's place in its layout, which decides how each is rounded.
+    pub fn converted(self, dtype: StoredType, offset: usize) -> Self {
         if dtype == self.dtype {
             return self;
         }
         let values = self.to_f32();
-        let narrowed = |round: fn(f32) -> [u8; 2]| values.par_iter().map(|&value| round(value)).collect::<Vec<_>>();
+        let narrowed = |dropped_bits, to_bytes: fn(f32) -> [u8; 2]| {
+            let rounded =
+                values.par_iter().enumerate().map(|(index, &value)| dither(value, offset + index, dropped_bits));
+            rounded.map(to_bytes).collect::<Vec<_>>()
+        };
         let bytes = match dtype {
-            StoredType::Bf16 => narrowed(|value| bf16::from_f32(value).to_le_bytes()).into_flattened(),
-            StoredType::F16 => narrowed(|value| f16::from_f32(value).to_le_bytes()).into_flattened(),
+            StoredType::Bf16 => narrowed(16, |value| bf16::from_f32(value).to_le_bytes()).into_flattened(),
+            StoredType::F16 => narrowed(13, |value| f16::from_f32(value).to_le_bytes()).into_flattened(),
             StoredType::F32 => bytemuck::cast_slice(&values).to_vec(),
         };
         Self { dtype, bytes: bytes.into() }
     }
+}
+
+/// Rounds up or down by a threshold that is fixed for each place in the model and spread evenly over places.
+///
+/// A model starts on the 16-bit grid, and RL moves most weights by less than half a step of it. Rounding to the nearest
+/// would undo all those updates; this keeps them on average, and leaves a value on the grid as it is.
+fn dither(value: f32, place: usize, dropped_bits: u32) -> f32 {
+    let threshold = (place as u32).wrapping_mul(0x9e37_79b9) >> (32 - dropped_bits);
+    f32::from_bits(value.to_bits().wrapping_add(threshold) >> dropped_bits << dropped_bits)
 }
 
 pub trait WeightSource {
@@ -77,5 +90,17 @@ impl WeightSource for RandomWeights {
             }
         });
         Ok(Stored { dtype: StoredType::Bf16, bytes: bytes.into() })
+    }
+}
+
+#[test]
+fn updates_below_half_a_step_survive_in_16_bits_on_average() {
+    for dtype in [StoredType::Bf16, StoredType::F16] {
+        let mean = |value: f32| {
+            let wide = Stored { dtype: StoredType::F32, bytes: bytemuck::pod_collect_to_vec(&[value; 10_000]).into() };
+            wide.converted(dtype, 77).to_f32().into_iter().map(f64::from).sum::<f64>() / 1e4
+        };
+        assert_eq!(mean(-0.25), -0.25);
+        assert!((mean(0.25 + 5e-5) - 0.25 - 5e-5).abs() < 1e-6 && (mean(-0.25 + 5e-5) + 0.25 - 5e-5).abs() < 1e-6);
     }
 }

@@ -25,19 +25,19 @@ pub struct ProductTiming {
     /// Of the weights.
     pub bytes: usize,
     pub seconds: f64,
-    /// The same products by cuBLASLt in bf16, with no epilogue.
+    /// The same products by cuBLASLt in bf16, with no epilogue. The head's output is f32, as ours is.
     pub library_seconds: f64,
 }
 
 pub struct KernelBench {
     card: Card,
     config: Config,
-    pub(super) compiler: Rc<Compiler>,
+    compiler: Rc<Compiler>,
 }
 
 /// Memory for one measurement, freed after it.
-pub(super) struct Workbench {
-    pub gpu: Gpu,
+struct Workbench {
+    gpu: Gpu,
     convert: Convert,
     noise: Buffer<f32>,
     spill: Spill,
@@ -55,13 +55,13 @@ impl Workbench {
     fn narrow(&self, len: usize) -> Result<Buffer<Half>> {
         let (buffer, period) = (self.gpu.allocate(len)?, self.noise.len());
         for at in (0..len).step_by(period) {
-            self.convert.narrow(&self.gpu, self.noise.first(period.min(len - at)), buffer.skip(at))?;
+            self.convert.narrow(&self.gpu, self.noise.first(period.min(len - at)), 0, buffer.skip(at))?;
         }
         Ok(buffer)
     }
 
     /// The median of five timings, each of four replays.
-    pub fn seconds(&self, launches: impl FnOnce() -> Result<()>) -> Result<f64> {
+    fn seconds(&self, launches: impl FnOnce() -> Result<()>) -> Result<f64> {
         let graph = self.gpu.capture(launches)?;
         let mut timings = Vec::new();
         for _ in 0..6 {
@@ -76,10 +76,10 @@ impl Workbench {
 }
 
 /// Every layer's matrices in one format, then the head, with what they read and write.
-pub(super) struct Products {
-    pub bench: Workbench,
-    pub matmul: Matmul,
-    pub matrices: Vec<EngineMatrix>,
+struct Products {
+    bench: Workbench,
+    matmul: Matmul,
+    matrices: Vec<EngineMatrix>,
     stream: FoldedStream,
     input: Buffer<Half>,
     sums: Buffer<f32>,
@@ -87,7 +87,7 @@ pub(super) struct Products {
 }
 
 impl Products {
-    pub fn run(&self, matrices: &[EngineMatrix], batch: usize) -> Result<()> {
+    fn run(&self, matrices: &[EngineMatrix], batch: usize) -> Result<()> {
         matrices.iter().try_for_each(|&matrix| {
             let output = match matrix.shape.epilogue {
                 Epilogue::Accumulate => Output::Accumulate(self.sums),
@@ -102,8 +102,13 @@ impl Products {
         matrices.iter().try_for_each(|matrix| {
             let MatrixShape { rows, columns, .. } = matrix.shape;
             let weights = Operand::new(matrix.bytes.cast(), rows, columns);
-            let product = Product::of(Operand::new(self.input, batch, columns), weights.transposed());
-            blas.run(&self.bench.gpu, product, Operand::new(self.sums.cast::<Half>(), batch, rows))
+            let (gpu, input, weights) =
+                (&self.bench.gpu, Operand::new(self.input, batch, columns), weights.transposed());
+            if matrices.len() == 1 {
+                blas.run(gpu, Product::of(input, weights), Operand::new(self.sums, batch, rows))
+            } else {
+                blas.run(gpu, Product::of(input, weights), Operand::new(self.sums.cast::<Half>(), batch, rows))
+            }
         })
     }
 }
@@ -123,7 +128,7 @@ impl KernelBench {
         Ok(Workbench { gpu, convert: Convert::new(&self.compiler), noise, spill })
     }
 
-    pub(super) fn load_products(&self, format: Format, batches: &[usize]) -> Result<Products> {
+    fn load_products(&self, format: Format, batches: &[usize]) -> Result<Products> {
         let (bench, config, most) = (self.workbench()?, &self.config, batches.iter().copied().max().unwrap_or(1));
         let (gpu, matmul) = (&bench.gpu, Matmul::new(&self.compiler, config.norm_eps));
         let shapes = [
@@ -146,7 +151,7 @@ impl KernelBench {
             let matrix = EngineMatrix { shape, bytes: gpu.allocate(shape.bytes())? };
             match &quantizer {
                 Some(quantizer) => quantizer.run(gpu, wide, blocks, matrix)?,
-                None => bench.convert.narrow(gpu, wide.first(shape.rows * shape.columns), matrix.bytes.cast())?,
+                None => bench.convert.narrow(gpu, wide.first(shape.rows * shape.columns), 0, matrix.bytes.cast())?,
             }
             matrices.push(matrix);
         }

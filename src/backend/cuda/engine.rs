@@ -8,12 +8,16 @@ use anyhow::Result;
 use super::Resident;
 use super::ops::{
     Attended, Attention, AttentionTile, DecodeAttention, DecodeBatch, DecodeRow, Embed, FoldedStream, Matmul, Output,
-    PagedLayer, Rope, Sample, SampleBuffers, layer_page_bytes, logits_stride,
+    PagedLayer, RmsNorm, Rope, Sample, SampleBuffers, layer_page_bytes, logits_stride,
 };
 use super::packing::Packed;
 use super::places::Places;
-use super::runtime::{Buffer, Carver, Compiler, Graph, Half};
+use super::runtime::{Buffer, Carver, Compiler, Graph, Half, Operand, Product};
 use crate::backend::{Burst, Capacity, PAGE_TOKENS, Prefix, Row, Sampling, Setup};
+use crate::quant::Format;
+
+/// Above this, cuBLASLt multiplies by a 16-bit head faster than our kernel does.
+const LARGEST_OWN_HEAD_BATCH: usize = 128;
 
 /// A batch is padded to one of these sizes, with graphs or without, so that both give the same bits.
 pub fn bucket(rows: usize) -> usize {
@@ -91,6 +95,7 @@ pub struct CudaEngine {
     buffers: EngineBuffers,
     embed: Embed,
     matmul: Matmul,
+    norm: RmsNorm,
     rope: Rope,
     attention: Attention,
     paged: DecodeAttention,
@@ -104,6 +109,7 @@ impl CudaEngine {
         let config = &setup.config;
         let engine = Self {
             embed: Embed::new(compiler, config.hidden, places.matrices[Places::EMBEDDING].shape.format),
+            norm: RmsNorm::new(compiler, config),
             rope: Rope::new(compiler, config),
             attention: Attention::new(compiler, config),
             paged: DecodeAttention::new(compiler, config, setup.kv),
@@ -176,21 +182,32 @@ impl CudaEngine {
         })
     }
 
+    fn find_logits(&self, resident: &Resident, rows: usize) -> Result<()> {
+        let Resident { gpu, places, weights, spill, blas, .. } = resident;
+        let (EngineBuffers { stream, logits, .. }, head) = (&self.buffers, weights.engine[places.head]);
+        if head.shape.format != Format::Native || rows <= LARGEST_OWN_HEAD_BATCH {
+            return self.matmul.run(gpu, head, rows, *stream, Output::Accumulate(*logits), *spill);
+        }
+        let (vocab, hidden) = (head.shape.rows, head.shape.columns);
+        self.norm.forward(
+            gpu,
+            stream.residual.first(rows * hidden),
+            weights.current.vector(&places.final_norm),
+            stream.weighted,
+        )?;
+        let head = Operand::new(head.bytes.cast(), vocab, hidden).transposed();
+        let product = Product::of(Operand::new(stream.weighted, rows, hidden), head);
+        blas.run(gpu, product, Operand::new(*logits, rows, logits_stride(vocab)).columns(0, vocab))
+    }
+
     fn decode_step(&self, resident: &Resident, rows: usize) -> Result<()> {
-        let Resident { gpu, places, weights, spill, .. } = resident;
+        let Resident { gpu, spill, .. } = resident;
         let buffers = &self.buffers;
         let batch = DecodeBatch { rows: buffers.batch.rows.first(rows), ..buffers.batch };
         self.run_layers(resident, buffers.sample.tokens.first(rows), |layer| {
             self.paged.attend(gpu, buffers.projected, batch, layer, buffers.attended, *spill)
         })?;
-        self.matmul.run(
-            gpu,
-            weights.engine[places.head],
-            rows,
-            buffers.stream,
-            Output::Accumulate(buffers.logits),
-            *spill,
-        )?;
+        self.find_logits(resident, rows)?;
         self.sample.run(gpu, buffers.logits, batch.rows, buffers.sample)
     }
 

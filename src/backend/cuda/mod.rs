@@ -44,6 +44,7 @@ struct Resident {
     places: Places,
     weights: Weights,
     spill: Spill,
+    blas: Blas,
 }
 
 impl Resident {
@@ -81,14 +82,15 @@ impl CudaBackend {
         let transfer = Transfer::new(&compiler, setup, TransferBuffers::carve(&mut turn(), setup, &places));
         let engine =
             CudaEngine::new(&compiler, setup, &places, EngineBuffers::carve(&mut turn(), setup, plan.kv_tokens));
-        let learner = |_| {
-            let (kernels, buffers) =
-                (LearnerKernels::new(&compiler, &setup.config), LearnerBuffers::carve(&mut turn(), setup, plan));
-            anyhow::Ok(CudaLearner::new(kernels, Blas::new(&gpu, setup.precision)?, buffers))
-        };
-        let learner = setup.training.map(learner).transpose()?;
+        let learner = setup.training.map(|_| {
+            CudaLearner::new(
+                LearnerKernels::new(&compiler, &setup.config),
+                LearnerBuffers::carve(&mut turn(), setup, plan),
+            )
+        });
 
-        let resident = Resident { gpu, setup: setup.clone(), places, weights, spill };
+        let blas = Blas::new(&gpu, setup.precision)?;
+        let resident = Resident { blas, gpu, setup: setup.clone(), places, weights, spill };
         transfer.load(&resident, source)?;
         Ok(Self { engine, learner, transfer, resident })
     }

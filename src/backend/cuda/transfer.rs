@@ -61,7 +61,7 @@ impl Transfer {
                 self.upload(resident, source, tensor, wide.skip(tensor.offset - matrix.offset()))?;
             }
             if !matrix.factors.is_empty() {
-                self.convert.narrow(gpu, wide, weights.base[index])?;
+                self.convert.narrow(gpu, wide, matrix.offset(), weights.base[index])?;
             }
             self.publish(resident, index)?;
         }
@@ -76,7 +76,7 @@ impl Transfer {
     pub fn update(&self, resident: &Resident) -> Result<()> {
         let Resident { gpu, places, weights, .. } = resident;
         if self.merge.is_some() {
-            self.convert.narrow(gpu, resident.trained()?.weights, weights.adapter)?;
+            self.convert.narrow(gpu, resident.trained()?.weights, 0, weights.adapter)?;
         }
         for (index, matrix) in places.matrices.iter().enumerate() {
             if self.merge.is_none() || !matrix.factors.is_empty() {
@@ -131,6 +131,6 @@ impl Transfer {
                 Some(_) => {}
             }
         }
-        self.convert.narrow(gpu, wide, narrow)
+        self.convert.narrow(gpu, wide, matrix.offset(), narrow)
     }
 }

@@ -42,7 +42,6 @@ impl LearnerKernels {
 
 pub struct CudaLearner {
     kernels: LearnerKernels,
-    blas: Blas,
     buffers: LearnerBuffers,
     /// The micro-batch whose activations await `backward`.
     pending: Option<Batch>,
@@ -62,8 +61,8 @@ struct Walk<'a> {
 }
 
 impl CudaLearner {
-    pub fn new(kernels: LearnerKernels, blas: Blas, buffers: LearnerBuffers) -> Self {
-        Self { kernels, blas, buffers, pending: None, has_gradient: false }
+    pub fn new(kernels: LearnerKernels, buffers: LearnerBuffers) -> Self {
+        Self { kernels, buffers, pending: None, has_gradient: false }
     }
 
     /// Notes that something else is using the arena.
@@ -76,7 +75,7 @@ impl CudaLearner {
             resident,
             gpu: &resident.gpu,
             kernels: &self.kernels,
-            blas: &self.blas,
+            blas: &resident.blas,
             buffers: &self.buffers,
             view,
             batch,

@@ -10,14 +10,19 @@ pub struct Convert {
 
 impl Convert {
     pub fn new(compiler: &Compiler) -> Self {
-        let source = Source::new("convert.cu", 256);
+        let source = Source::new("convert.cu", 256).define("NEAREST", crate::backend::cuda::tune("NEAREST", 0));
         Self { narrow: compiler.kernel(&source, "narrow"), widen: compiler.kernel(&source, "widen") }
     }
 
-    pub fn narrow(&self, gpu: &Gpu, from: Buffer<f32>, to: Buffer<Half>) -> Result<()> {
+    /// `first` is the place of `from` in its layout, which decides how each value is rounded.
+    pub fn narrow(&self, gpu: &Gpu, from: Buffer<f32>, first: usize, to: Buffer<Half>) -> Result<()> {
         let len = from.len();
         assert!(len.is_multiple_of(8));
-        self.narrow.launch(gpu, self.narrow.covering(len / 8), arguments![from, to.first(len), len as u64])
+        self.narrow.launch(
+            gpu,
+            self.narrow.covering(len / 8),
+            arguments![from, to.first(len), len as u64, first as u64],
+        )
     }
 
     pub fn widen(&self, gpu: &Gpu, from: Buffer<Half>, stored: Precision, to: Buffer<f32>) -> Result<()> {

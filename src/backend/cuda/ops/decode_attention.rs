@@ -2,8 +2,7 @@ use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
 use super::{Rotation, Spill, with_heads};
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, Target, arguments};
-use crate::backend::cuda::tune;
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
 use crate::backend::{KvFormat, PAGE_TOKENS};
 use crate::model::Config;
 
@@ -40,9 +39,9 @@ pub fn layer_page_bytes(config: &Config, kv: KvFormat) -> usize {
 }
 
 pub struct DecodeAttention {
-    attend: Kernel,
+    /// Each with the number of its blocks that the card runs at once.
+    attend: Vec<(usize, Kernel)>,
     store_prefix: Kernel,
-    target: Target,
     config: Config,
 }
 
@@ -53,17 +52,32 @@ impl DecodeAttention {
         let paged = |file, threads| {
             with_heads(Source::new(file, threads), config).define("INT8", u8::from(kv == KvFormat::Int8))
         };
-        let attend = paged("decode_attention.cu", tune("ATT_THREADS", 128))
-            .define("RESIDENT", tune("ATT_RESIDENT", 3))
-            .define("SHARE_PAGES", tune("SHARE_PAGES", 16))
-            .define("AHEAD", tune("AHEAD", 1))
-            .define("TRIGGER", tune("ATT_TRIGGER", 1));
+        // int8 pages take fewer registers, and go by so fast that smaller blocks pay, which overlap their starts better.
+        let (resident_warps, block_warps) = if kv == KvFormat::Int8 { (16, &[4, 2][..]) } else { (12, &[4][..]) };
+        let preparing_threads = ((config.heads / config.kv_heads).min(8) + 2) * config.head_dim / 16;
+        let multiprocessors = compiler.target.multiprocessors;
+        let attend = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads).map(|warps| {
+            let source = paged("decode_attention.cu", 32 * warps)
+                .define("RESIDENT_WARPS", resident_warps)
+                .define("EARLY_BLOCKS", 8 * multiprocessors / warps);
+            (resident_warps / warps * multiprocessors, compiler.kernel(&source, "decode_attention"))
+        });
         Self {
-            attend: compiler.kernel(&attend, "decode_attention"),
+            attend: attend.collect(),
             store_prefix: compiler.kernel(&paged("store_prefix.cu", config.kv_width() / 8), "store_prefix"),
-            target: compiler.target,
             config: config.clone(),
         }
+    }
+
+    /// The kernel whose last wave of blocks is fullest and, for a small batch, the shares of each row's pages that fill
+    /// the card.
+    fn choose(&self, blocks: usize) -> (&Kernel, usize) {
+        let choices = self.attend.iter().map(|(wave, kernel)| {
+            let shares = (wave / blocks).clamp(1, Self::MAX_SHARES);
+            (100 * blocks * shares / (blocks * shares).next_multiple_of(*wave), kernel, shares)
+        });
+        let (_, kernel, shares) = choices.max_by_key(|choice| choice.0).expect("four warps serve every model");
+        (kernel, shares)
     }
 
     /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
@@ -87,9 +101,7 @@ impl DecodeAttention {
     ) -> Result<()> {
         let (config, rows) = (&self.config, batch.rows.len());
         let row_blocks = config.kv_heads * (config.heads / config.kv_heads).div_ceil(8);
-        // A small batch splits each row's pages, until the blocks fill the card.
-        let shares =
-            (tune("ATT_FILL", 3) * self.target.multiprocessors / (rows * row_blocks)).clamp(1, Self::MAX_SHARES);
+        let (kernel, shares) = self.choose(rows * row_blocks);
         let spilled_rows = if shares > 1 { rows } else { 0 };
         let arguments = arguments![
             projected.first(rows * config.qkv_width()),
@@ -103,6 +115,6 @@ impl DecodeAttention {
             spill.sums.first(spilled_rows * config.heads * shares * (config.head_dim + 4)),
             spill.arrivals.first(spilled_rows * row_blocks),
         ];
-        self.attend.launch(gpu, Grid::new([row_blocks, rows, shares]).early(), arguments)
+        kernel.launch(gpu, Grid::new([row_blocks, rows, shares]).early(), arguments)
     }
 }

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::{Tiling, logits_stride};
-use crate::backend::cuda::runtime::{Buffer, Carver, Compiler, Gpu, Grid, Half, Kernel, Source, Target, arguments};
-use crate::backend::cuda::tune;
+use crate::backend::cuda::runtime::{
+    Axis, Buffer, Carver, Compiler, Gpu, Grid, Half, Kernel, Source, Target, TensorMap, arguments,
+};
 use crate::quant::Format;
 
 /// In the order of matmul.cu's.
@@ -123,21 +124,23 @@ impl Matmul {
     pub fn prepare(&self, shape: MatrixShape, tokens: usize) -> (Tiling, Rc<Kernel>) {
         let tiling = Tiling::choose(shape, tokens, self.compiler.target);
         let compile = || {
-            let source = Source::new("matmul.cu", 2 * tiling.rows)
+            // On Hopper, one warp drives the copy engine and another completes the input's norm.
+            let helper_warps =
+                usize::from(self.compiler.target.hopper) * (1 + usize::from(shape.epilogue != Epilogue::Residual));
+            let source = Source::new("matmul.cu", 2 * Tiling::ROWS * tiling.teams + 32 * helper_warps)
                 .shared_bytes(tiling.shared_bytes(shape))
                 .define("BITS", shape.format.bits())
                 .define("EPILOGUE", shape.epilogue as u8)
+                .define("ROWS_PER_BLOCK", Tiling::ROWS)
+                .define("COLUMNS", shape.columns)
+                .define("TEAMS", tiling.teams)
+                .define("SHARES", tiling.shares)
                 .define("TOKENS", tiling.tokens)
                 .define("SLABS", tiling.slabs)
-                .define("STAGES", tiling.stages)
-                .define("PREFETCH", tune("PREFETCH", 96) << 10)
-                .define("TRIGGER", tune("TRIGGER", 1));
+                .define("STAGES", tiling.stages);
             Rc::new(self.compiler.kernel(&source, "matmul"))
         };
-        (
-            tiling,
-            self.chosen.borrow_mut().entry((shape, Tiling { shares: 1, ..tiling })).or_insert_with(compile).clone(),
-        )
+        (tiling, self.chosen.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone())
     }
 
     pub fn run(
@@ -164,7 +167,7 @@ impl Matmul {
             _ => unreachable!("a matrix is laid out for one epilogue"),
         };
         let (tiling, kernel) = self.prepare(matrix.shape, tokens);
-        let blocks = [tiling.shares, tokens.div_ceil(tiling.tokens), rows.div_ceil(tiling.rows)];
+        let blocks = [tiling.shares, tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
         let spilled = if tiling.shares > 1 && !self.compiler.target.hopper { blocks[1] * blocks[2] } else { 0 };
         let arguments = arguments![
             matrix.bytes.first(matrix.shape.bytes()),
@@ -174,12 +177,44 @@ impl Matmul {
             stream.squares,
             next_norm,
             rows,
-            columns,
             tokens,
             self.norm_eps,
             spill.sums.first(spilled * tiling.shares * tiling.sums()),
             spill.arrivals.first(spilled),
         ];
-        kernel.launch(gpu, Grid::new(blocks).early().clustered(), arguments)
+        let hopper = self.compiler.target.hopper;
+        let mut maps = if hopper {
+            vec![weight_map(matrix, tiling)?, slab_map(input, columns, tiling.tokens, tiling)?]
+        } else {
+            Vec::new()
+        };
+        kernel.launch_with_maps(gpu, Grid::new(blocks).early().clustered(), &mut maps, arguments)
+    }
+}
+
+const SLAB_ROW_BYTES: usize = 128;
+
+fn slabs(columns: usize, tiling: Tiling) -> Axis {
+    Axis { size: columns / 64, stride: SLAB_ROW_BYTES, taken: tiling.slabs }
+}
+
+/// Row-major halves, copied as slabs of `rows` rows.
+fn slab_map(matrix: Buffer<Half>, columns: usize, rows: usize, tiling: Tiling) -> Result<TensorMap> {
+    let rows = Axis { size: matrix.len() / columns, stride: 2 * columns, taken: rows };
+    TensorMap::new(matrix.cast(), SLAB_ROW_BYTES, &[rows, slabs(columns, tiling)])
+}
+
+/// Its boxes land in shared memory as matmul_feed.cuh expects them.
+fn weight_map(EngineMatrix { shape, bytes }: EngineMatrix, tiling: Tiling) -> Result<TensorMap> {
+    let bands = |stride| Axis { size: shape.rows.div_ceil(16), stride, taken: Tiling::ROWS / 16 };
+    let (slabs, row_bytes, unit) = (slabs(shape.columns, tiling), 2 * shape.columns, shape.unit_bytes());
+    match (shape.format, shape.epilogue) {
+        (Format::Native, Epilogue::SwiGlu) => {
+            let eight_rows = Axis { size: 8, stride: row_bytes, taken: 8 };
+            let gate_and_up = Axis { size: 2, stride: shape.rows / 2 * row_bytes, taken: 2 };
+            TensorMap::new(bytes, SLAB_ROW_BYTES, &[eight_rows, gate_and_up, bands(8 * row_bytes), slabs])
+        }
+        (Format::Native, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, Tiling::ROWS, tiling),
+        _ => TensorMap::new(bytes, unit, &[Axis { stride: unit, ..slabs }, bands(slabs.size * unit)]),
     }
 }

@@ -15,7 +15,7 @@ mod rope;
 mod sample;
 mod sum_rows;
 mod swiglu;
-pub mod tiling;
+mod tiling;
 
 pub use adamw::{AdamState, AdamW};
 pub use attention::{Attended, Attention, AttentionTile};

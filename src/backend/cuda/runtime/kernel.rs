@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use cudarc::driver::sys;
 
 use super::compiler::Cubin;
-use super::{Buffer, Gpu};
+use super::{Buffer, Gpu, TensorMap};
 
 /// A kernel parameter, in the low bytes of a word. A `usize` is an `int`.
 pub trait Argument {
@@ -116,7 +116,18 @@ impl Kernel {
     }
 
     /// `arguments` must be those of the kernel's signature, with buffers as long as it reads and writes.
-    pub fn launch<const N: usize>(&self, gpu: &Gpu, grid: Grid, mut arguments: [u64; N]) -> Result<()> {
+    pub fn launch<const N: usize>(&self, gpu: &Gpu, grid: Grid, arguments: [u64; N]) -> Result<()> {
+        self.launch_with_maps(gpu, grid, &mut [], arguments)
+    }
+
+    /// The maps are the first parameters.
+    pub fn launch_with_maps<const N: usize>(
+        &self,
+        gpu: &Gpu,
+        grid: Grid,
+        maps: &mut [TensorMap],
+        mut arguments: [u64; N],
+    ) -> Result<()> {
         use sys::CUlaunchAttributeID::*;
         let [x, y, z] = grid.blocks.map(|blocks| blocks as u32);
         if grid.blocks.contains(&0) {
@@ -130,7 +141,7 @@ impl Kernel {
                 sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: words[0], y: words[1], z: words[2] };
             attributes.push(sys::CUlaunchAttribute { id, pad: [0; 4], value });
         };
-        if self.hopper && grid.early && crate::backend::cuda::tune("PDL", 1) == 1 {
+        if self.hopper && grid.early {
             attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]);
         }
         if self.hopper && grid.clustered {
@@ -148,7 +159,9 @@ impl Kernel {
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
         };
-        let mut pointers = arguments.each_mut().map(|word| ptr::from_mut(word).cast::<c_void>());
+        let words = arguments.iter_mut().map(|word| ptr::from_mut(word).cast());
+        let mut pointers: Vec<*mut c_void> =
+            maps.iter_mut().map(|map| ptr::from_mut(map).cast()).chain(words).collect();
         // SAFETY: the driver copies each argument, none wider than its word, before it returns. A kernel reaches only
         // device memory, which no Rust reference points into.
         unsafe { sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), ptr::null_mut()) }

@@ -7,6 +7,7 @@ mod gpu;
 mod kernel;
 mod libraries;
 mod sources;
+mod tensor_map;
 
 pub use blas::{Blas, Operand, Product};
 pub use buffer::{Buffer, Carver, Half};
@@ -17,3 +18,4 @@ pub use kernel::{Grid, Kernel};
 pub use libraries::Library;
 #[cfg(test)]
 pub use sources::FILES;
+pub use tensor_map::{Axis, TensorMap};

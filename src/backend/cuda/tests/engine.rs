@@ -13,10 +13,13 @@ fn prompts() -> [Vec<u32>; 4] {
     [600, 1, 17, 42].map(|len| tokens(len as u64, len))
 }
 
-fn roll_out(backend: &mut dyn Backend) -> Rollout {
+fn roll_out(backend: &mut dyn Backend, answers: usize) -> Rollout {
     let prompts = prompts();
-    let request =
-        |(index, prompt)| Request { prompt, seeds: (4 * index as u64..).take(3).collect(), forced_lengths: None };
+    let request = |(index, prompt)| Request {
+        prompt,
+        seeds: (100 * index as u64..).take(answers).collect(),
+        forced_lengths: None,
+    };
     let requests: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().map(request).collect();
     let options = Options { max_tokens: 70, temperature: 0.8, stop_ids: &[2, 3, 4, 5], stop_text: None };
     rollout::generate(backend, &requests, &options, &mut |_| Ok(())).unwrap()
@@ -31,7 +34,7 @@ fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
     let training = Some(Training { matched: setup.weights != Format::Native, ..Training::default() });
     let (mut cpu, prompts) = (on_cpu(&Setup { training, ..setup.clone() }, weights), prompts());
     let gap_on = |card: Card| {
-        let rollout = roll_out(&mut *on_gpu(&card, setup, weights));
+        let rollout = roll_out(&mut *on_gpu(&card, setup, weights), setup.workload.answers_per_prompt);
         let groups = prompts.iter().zip(&rollout.groups);
         let groups: Vec<_> = groups
             .map(|(prompt, answers)| PackedGroup {
@@ -58,6 +61,17 @@ const BF16_GAP: f32 = 2.0 * BF16_ERROR as f32;
 fn log_probs_match_the_cpu() {
     for config in configs() {
         assert!(gap(&setup(config), &WEIGHTS) < BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_large_batch_matches_the_cpu() {
+    for kv in [KvFormat::Native, KvFormat::Int8] {
+        let mut setup = Setup { kv, ..setup(configs()[2].clone()) };
+        setup.workload.answers_per_prompt = 40;
+        setup.memory = MemoryLimits { micro_batch_tokens: Some(16384), ..MemoryLimits::default() };
+        assert!(gap(&setup, &WEIGHTS) < BF16_GAP);
     }
 }
 
@@ -108,7 +122,7 @@ fn an_int8_cache_adds_little_even_with_outlier_channels() {
 fn graphs_and_eager_decoding_give_the_same_bits() {
     for card in cards() {
         let [replayed, eager] = [256, 0].map(|max_graph_batch| {
-            roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup(configs()[0].clone()) }, &WEIGHTS))
+            roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup(configs()[0].clone()) }, &WEIGHTS), 3)
         });
         assert!(replayed.eager_steps == 0 && eager.graph_replays == 0 && replayed.graph_replays == eager.eager_steps);
         assert_eq!(logprobs(&replayed), logprobs(&eager));

@@ -1,0 +1,55 @@
+//! Describes a tensor to Hopper's copy engine.
+
+use std::{iter, ptr};
+
+use anyhow::{Context, Result};
+use cudarc::driver::sys;
+
+use super::Buffer;
+
+#[derive(Clone, Copy)]
+pub struct Axis {
+    pub size: usize,
+    /// In bytes.
+    pub stride: usize,
+    /// The extent of the box that one copy takes. What lies outside the tensor becomes zero.
+    pub taken: usize,
+}
+
+#[repr(C, align(128))]
+pub struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// A tensor of runs of bytes, with its axes from the innermost on. Runs of 128 bytes land swizzled, as slabs are.
+    pub fn new(bytes: Buffer<u8>, run_bytes: usize, axes: &[Axis]) -> Result<Self> {
+        use sys::CUtensorMapSwizzle::*;
+        let bytes = bytes.first(run_bytes + axes.iter().map(|axis| (axis.size - 1) * axis.stride).sum::<usize>());
+        let words = run_bytes / size_of::<u64>();
+        let sizes: Vec<u64> =
+            iter::once(words).chain(axes.iter().map(|axis| axis.size)).map(|size| size as u64).collect();
+        let taken: Vec<u32> =
+            iter::once(words).chain(axes.iter().map(|axis| axis.taken)).map(|size| size as u32).collect();
+        let strides: Vec<u64> = axes.iter().map(|axis| axis.stride as u64).collect();
+        let (mut map, steps) = (Self([0; 16]), vec![1; sizes.len()]);
+        // SAFETY: the map has the size and alignment of a `CUtensorMap`, and each list the length that the rank implies.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                ptr::from_mut(&mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                sizes.len() as u32,
+                bytes.address() as _,
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                taken.as_ptr(),
+                steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                if run_bytes == 128 { CU_TENSOR_MAP_SWIZZLE_128B } else { CU_TENSOR_MAP_SWIZZLE_NONE },
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()
+        .context("describing a tensor to the copy engine")?;
+        Ok(map)
+    }
+}
