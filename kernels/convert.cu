@@ -8,7 +8,7 @@ KERNEL(THREADS) narrow(const float* from, half* to, u64 elements, u64 first) {
     float values[8];
     load<8>(values, from + at);
     constexpr int DROPPED = FP16 ? 13 : 16;
-    UNROLL for (int i = 0; i < (NEAREST ? 0 : 8); ++i) {
+    UNROLL for (int i = 0; i < 8; ++i) {
         const u32 threshold = (u32)(first + at + i) * 0x9e3779b9 >> (32 - DROPPED);
         values[i] = __uint_as_float(__float_as_uint(values[i]) + threshold >> DROPPED << DROPPED);
     }

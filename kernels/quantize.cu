@@ -125,7 +125,7 @@ KERNEL(128) quantize(const float* weights, int rows, int columns, u8* blocks) {
     const float* source = weights + (u64)row * columns + first_column;
     int present = row < rows ? columns - first_column : 0;
 #pragma unroll
-    for (int i = 0; i < 256; i += LANES) staged[slot][spaced(i) + lane] = i + lane < present ? (NEAREST ? unpack(pack(source[i + lane], 0)).x : source[i + lane]) : 0.0f;
+    for (int i = 0; i < 256; i += LANES) staged[slot][spaced(i) + lane] = i + lane < present ? source[i + lane] : 0.0f;
     __syncthreads();
 
     const float* own_weights = staged[slot] + spaced(16 * lane);

@@ -33,10 +33,6 @@ use super::{
 };
 use crate::model::WeightSource;
 
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("T_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 /// What stays on the card while the engine and the learner take turns on the arena.
 struct Resident {
     gpu: Gpu,

@@ -10,7 +10,7 @@ pub struct Convert {
 
 impl Convert {
     pub fn new(compiler: &Compiler) -> Self {
-        let source = Source::new("convert.cu", 256).define("NEAREST", crate::backend::cuda::tune("NEAREST", 0));
+        let source = Source::new("convert.cu", 256);
         Self { narrow: compiler.kernel(&source, "narrow"), widen: compiler.kernel(&source, "widen") }
     }
 

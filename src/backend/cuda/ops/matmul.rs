@@ -153,6 +153,8 @@ impl Matmul {
         spill: Spill,
     ) -> Result<()> {
         let MatrixShape { rows, columns, epilogue, .. } = matrix.shape;
+        // The copy engine is slow to fill a tile with zeros, so it reads on past the last token where the buffer does.
+        let whole_input = if let Output::Residual { input, .. } = output { input } else { stream.weighted };
         let stream = stream.first(tokens * if epilogue == Epilogue::Residual { rows } else { columns });
         let (input, wide, narrow, next_norm) = match (epilogue, output) {
             (Epilogue::Accumulate, Output::Accumulate(sums)) => {
@@ -184,7 +186,7 @@ impl Matmul {
         ];
         let hopper = self.compiler.target.hopper;
         let mut maps = if hopper {
-            vec![weight_map(matrix, tiling)?, slab_map(input, columns, tiling.tokens, tiling)?]
+            vec![weight_map(matrix, tiling)?, slab_map(whole_input, columns, tiling.tokens, tiling)?]
         } else {
             Vec::new()
         };

@@ -15,12 +15,7 @@ impl Quantize {
     pub fn new(compiler: &Compiler, format: Format) -> Self {
         let source = |file| Source::new(file, 128).define("BITS", format.bits());
         Self {
-            quantize: compiler.kernel(
-                &source("quantize.cu")
-                    .define("NEAREST", crate::backend::cuda::tune("NEAREST", 0))
-                    .without_fused_multiply_add(),
-                "quantize",
-            ),
+            quantize: compiler.kernel(&source("quantize.cu").without_fused_multiply_add(), "quantize"),
             pack: compiler.kernel(&source("repack.cu"), "pack_units"),
             unpack: compiler.kernel(&source("repack.cu"), "unpack_units"),
         }

@@ -151,12 +151,7 @@ fn cached(cache: Option<&Path>, file: &str, options: &[String]) -> Result<Vec<u8
 
 fn compile(file: &str, options: &[String]) -> Result<Vec<u8>> {
     let names = FILES.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
-    let texts = FILES
-        .iter()
-        .map(|(name, text)| {
-            CString::new(std::fs::read_to_string(format!("kernels/{name}")).unwrap_or(text.to_string()))
-        })
-        .collect::<Result<Vec<_>, _>>()?;
+    let texts = FILES.iter().map(|(_, text)| CString::new(*text)).collect::<Result<Vec<_>, _>>()?;
     let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<*const c_char>>();
     let main = CString::new(format!("#include \"{file}\"\n"))?;
     let mut program = ptr::null_mut();
