@@ -29,7 +29,7 @@ fn plans_stay_within_the_limit() {
         ("0.6b", false, Some(16.0), 1024, false),
         ("0.6b", false, Some(16.0), 8192, true),
         ("4b", true, Some(24.0), 1024, true),
-        ("4b", false, None, 1024, true),
+        ("4b", false, None, 1024, false),
         ("8b", true, None, 1024, false),
     ] {
         let planned = plan(&qwen3(size, lora, gib, max_tokens), H100).unwrap();
