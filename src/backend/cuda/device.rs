@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::runtime::{Card, Library};
+use super::runtime::{Card, load_libraries};
 use super::{CudaBackend, plan};
 use crate::backend::{Backend, Device, MemoryPlan, Planned, Setup};
 use crate::model::WeightSource;
@@ -17,11 +17,8 @@ impl Cuda {
     /// `None` with no driver or no card. A card without its libraries is an error, never a silent fall to the CPU.
     pub fn find(ordinal: usize) -> Result<Option<Self>> {
         let Some(card) = Card::find(ordinal)? else { return Ok(None) };
-        Ok(Some(Self {
-            nvrtc: Library::Nvrtc.load(card.driver.0)?,
-            cublas_lt: Library::CublasLt.load(card.driver.0)?,
-            card,
-        }))
+        let [nvrtc, cublas_lt] = load_libraries(card.driver.0)?;
+        Ok(Some(Self { card, nvrtc, cublas_lt }))
     }
 }
 

@@ -3,51 +3,60 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 
-#[derive(Clone, Copy)]
-pub enum Library {
-    Nvrtc,
-    CublasLt,
+pub struct Library {
+    stem: &'static str,
+    wheel: &'static str,
+}
+
+pub const NVRTC: Library = Library { stem: "libnvrtc", wheel: "nvidia-cuda-nvrtc" };
+const CUBLAS_LT: Library = Library { stem: "libcublasLt", wheel: "nvidia-cublas" };
+
+/// Loads NVRTC and cuBLASLt for good, so that cudarc then finds them by name, and says where each was. `driver_major`
+/// is the newest CUDA that the driver runs.
+pub fn load_libraries(driver_major: u32) -> Result<[String; 2]> {
+    let newest = driver_major.clamp(12, 13);
+    match [NVRTC.load(newest), CUBLAS_LT.load(newest)] {
+        [Some(nvrtc), Some(cublas_lt)] => Ok([nvrtc, cublas_lt]),
+        [None, Some(_)] => Err(missing(&[NVRTC], newest)),
+        [Some(_), None] => Err(missing(&[CUBLAS_LT], newest)),
+        [None, None] => Err(missing(&[NVRTC, CUBLAS_LT], newest)),
+    }
+}
+
+fn missing(libraries: &[Library], newest: u32) -> anyhow::Error {
+    let names: Vec<String> = libraries.iter().map(|library| library.names(newest).join(" or ")).collect();
+    let suffix = if newest == 12 { "-cu12" } else { "" };
+    let wheels: Vec<String> = libraries.iter().map(|library| format!("{}{suffix}", library.wheel)).collect();
+    anyhow!(
+        "found an NVIDIA driver, but not {}. Run `pip install {}` in an active Python environment (one with PyTorch \
+         has all that is needed), or install the CUDA toolkit and set CUDA_HOME. To train without the GPU, pass \
+         `--set device=cpu`",
+        names.join(", nor "),
+        wheels.join(" "),
+    )
 }
 
 impl Library {
-    fn stem(self) -> &'static str {
-        match self {
-            Self::Nvrtc => "libnvrtc",
-            Self::CublasLt => "libcublasLt",
-        }
+    fn names(&self, newest: u32) -> Vec<String> {
+        (12..=newest).rev().map(|major| format!("{}.so.{major}", self.stem)).collect()
     }
 
-    /// Loads the library for good, so that cudarc then finds it by name, and says where it was. `driver_major` is the
-    /// newest CUDA that the driver runs.
-    pub fn load(self, driver_major: u32) -> Result<String> {
-        let newest = driver_major.clamp(12, 13);
-        let names: Vec<String> = (12..=newest).rev().map(|major| format!("{}.so.{major}", self.stem())).collect();
+    pub fn load(&self, newest: u32) -> Option<String> {
+        let names = self.names(newest);
         if let Some(name) = names.iter().find(|name| keep_loaded(Path::new(name))) {
-            return Ok(format!("{name}, on the loader's path"));
+            return Some(format!("{name}, on the loader's path"));
         }
-        for folder in folders() {
-            if let Some(path) = names.iter().map(|name| folder.join(name)).find(|path| keep_loaded(path)) {
-                // NVRTC opens its built-ins by name, later.
-                let built_ins = |path: &PathBuf| path.to_string_lossy().contains("libnvrtc-builtins.so");
-                for path in children(&folder).filter(built_ins) {
-                    keep_loaded(&path);
-                }
-                return Ok(path.display().to_string());
+        folders().into_iter().find_map(|folder| {
+            let path = names.iter().map(|name| folder.join(name)).find(|path| keep_loaded(path))?;
+            // NVRTC opens its built-ins by name, later.
+            let built_ins = |path: &PathBuf| path.to_string_lossy().contains("libnvrtc-builtins.so");
+            for path in children(&folder).filter(built_ins) {
+                keep_loaded(&path);
             }
-        }
-        let wheel = match self {
-            Self::Nvrtc => "nvidia-cuda-nvrtc",
-            Self::CublasLt => "nvidia-cublas",
-        };
-        bail!(
-            "found an NVIDIA driver, but not {}. Run `pip install {wheel}{}` in an active Python environment (one with \
-             PyTorch has it already), or install the CUDA toolkit and set CUDA_HOME. To train without the GPU, pass \
-             `--set device=cpu`",
-            names.join(" or "),
-            if newest == 12 { "-cu12" } else { "" },
-        )
+            Some(path.display().to_string())
+        })
     }
 }
 
@@ -92,4 +101,11 @@ fn wheels_of_both_cuda_versions_are_searched() {
         .map(|wheel| environment.path().join(format!("lib/python3.12/site-packages/nvidia/{wheel}/lib")));
     wheels.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
     assert_eq!(python_folders(environment.path()), [&wheels[..], &[environment.path().join("lib")]].concat());
+}
+
+#[test]
+fn one_command_installs_all_that_is_missing() {
+    let message = missing(&[NVRTC, CUBLAS_LT], 12).to_string();
+    assert!(message.contains("not libnvrtc.so.12, nor libcublasLt.so.12."), "{message}");
+    assert!(message.contains("`pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12`"), "{message}");
 }

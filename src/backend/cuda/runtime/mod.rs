@@ -15,7 +15,9 @@ pub use compiler::{Compiler, Source, Target};
 pub use gpu::{Card, Gpu, Graph};
 pub(crate) use kernel::arguments;
 pub use kernel::{Grid, Kernel};
-pub use libraries::Library;
+#[cfg(test)]
+pub use libraries::NVRTC;
+pub use libraries::load_libraries;
 #[cfg(test)]
 pub use sources::FILES;
 pub use tensor_map::{Axis, TensorMap};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::super::engine::{CudaEngine, EngineBuffers};
 use super::super::learner::LearnerKernels;
 use super::super::places::Places;
-use super::super::runtime::{Carver, Compiler, FILES, Library, Target};
+use super::super::runtime::{Carver, Compiler, FILES, NVRTC, Target};
 use super::super::transfer::{Transfer, TransferBuffers};
 use super::*;
 use crate::backend::Lora;
@@ -13,7 +13,7 @@ use crate::backend::Lora;
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_every_architecture() {
-    Library::Nvrtc.load(13).unwrap();
+    NVRTC.load(13).expect("this test needs NVRTC");
     for (architecture, shared_kib) in [(80, 163), (89, 99), (90, 227), (120, 99), (121, 99)] {
         let target =
             Target { architecture, hopper: architecture == 90, multiprocessors: 16, shared_bytes: shared_kib << 10 };
