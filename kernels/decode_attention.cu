@@ -3,6 +3,9 @@
 // A block takes one KV head of one row, with up to 8 of its query heads, and one of gridDim.z shares of its pages.
 // Each warp streams whole pages straight into tensor-core operands. The rows of a group are adjacent and run together,
 // so their prompt's pages come from device memory once and from L2 after that.
+//
+// With TEAM_ROWS above 1 the shares are a team's rows instead. Each block then holds the whole team's queries, and
+// takes its own row's pages and one share of the prompt's.
 #include "decode_row.cuh"
 #include "kv_page.cuh"
 
@@ -10,6 +13,8 @@ constexpr int WARPS = THREADS / 32;
 constexpr int GROUP_HEADS = HEADS / KV_HEADS;
 constexpr int BLOCKS_PER_KV_HEAD = div_ceil(GROUP_HEADS, 8);
 constexpr int QUERIES = div_ceil(GROUP_HEADS, BLOCKS_PER_KV_HEAD);
+constexpr bool TEAMS = TEAM_ROWS > 1;
+constexpr int SLOTS = TEAM_ROWS * QUERIES;
 // int8 codes turn into fp16 faster than into bf16.
 constexpr bool F16 = INT8 || FP16;
 constexpr int KEY_WORDS = TOKEN_BYTES / 16;
@@ -20,7 +25,7 @@ constexpr int WORD_CHANNELS = INT8 ? 4 : 2;
 constexpr int SHARE_PAGES = 4 * WARPS;
 // A share's result for one query: its weighted values, its largest score and its sum of weights.
 constexpr int RESULT_WIDTH = HEAD_DIM + 4;
-static_assert(THREADS >= (QUERIES + 2) * HEAD_LANES);
+static_assert(SLOTS <= 8 && THREADS >= (SLOTS + 2) * HEAD_LANES);
 
 struct Page {
     const u8* bytes;
@@ -108,29 +113,37 @@ struct Merged {
 
 KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
                                     const float* turns, const float* vectors, float eps, half* output, float* spill,
-                                    u32* arrivals) {
-    __shared__ __align__(16) half queries[QUERIES][HEAD_DIM];
-    __shared__ __align__(16) float results[WARPS][QUERIES][RESULT_WIDTH];
+                                    u32* arrivals, const Seat* seats) {
+    __shared__ __align__(16) half queries[SLOTS][HEAD_DIM];
+    __shared__ __align__(16) float results[WARPS][SLOTS][RESULT_WIDTH];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD, skipped = blockIdx.x % BLOCKS_PER_KV_HEAD * QUERIES;
     const int first_head = kv_head * GROUP_HEADS + skipped, live_queries = min(QUERIES, GROUP_HEADS - skipped);
     const DecodeRow row = rows[blockIdx.y];
     const int prefix_pages = div_ceil(row.prefix_tokens, PAGE_TOKENS), last = prefix_pages + row.generated / PAGE_TOKENS;
-    const int shares = min((int)gridDim.z, div_ceil(last + 1, SHARE_PAGES));
-    if (!row.running() || blockIdx.z >= shares) {
+    const Seat seat = TEAMS ? seats[blockIdx.y] : Seat{};
+    const int first_row = blockIdx.y - seat.before, members = seat.before + 1 + seat.after;
+    const int share = TEAMS ? seat.before : blockIdx.z, most_shares = TEAMS ? TEAM_ROWS : gridDim.z;
+    const int shares = TEAMS ? members : min(most_shares, div_ceil(last + 1, SHARE_PAGES));
+    // A row that is over still owes its share to the rest of its team.
+    bool needed = false;
+    UNROLL for (int member = 0; member < TEAM_ROWS; ++member) needed |= rows[first_row + min(member, members - 1)].running();
+    if (!needed || share >= shares) {
         // A kernel counts as done when its blocks are, so one must wait, or the next could overtake the previous.
         if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_previous_kernel();
         return;
     }
-    const int end = (last + 1) * (blockIdx.z + 1) / shares;
-    auto page_number = [&](int index) { return index < end ? tables[row.table + index] : 0; };
+    // A member's share of the prompt is counted as if it lay just before its own pages.
+    const int moved = TEAMS ? prefix_pages - prefix_pages * (share + 1) / shares : 0;
+    const int end = TEAMS ? last + 1 : (last + 1) * (share + 1) / shares;
+    auto page_number = [&](int index) { return index < end ? tables[row.table + index - (index < prefix_pages) * moved] : 0; };
     auto locate = [&](int index, u32 number) {
-        const int left = index < prefix_pages ? row.prefix_tokens - PAGE_TOKENS * index
+        const int left = index < prefix_pages ? row.prefix_tokens - PAGE_TOKENS * (index - moved)
                                               : row.generated + 1 - PAGE_TOKENS * (index - prefix_pages);
         return Page{page_head(pages, number, kv_head), index < end ? left : 0};
     };
 
-    int index = (last + 1) * blockIdx.z / shares + warp;
+    int index = (TEAMS ? prefix_pages : last + 1) * share / shares + moved + warp;
     Page page = locate(index, page_number(index));
     u32 next_number = page_number(index + WARPS);
 #if HOPPER
@@ -140,18 +153,19 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
 #endif
 
     const int slot = threadIdx.x / HEAD_LANES;
-    if (warp * (32 / HEAD_LANES) < QUERIES + 2) {
-        const int head = slot < QUERIES ? first_head + min(slot, live_queries - 1) : HEADS + kv_head + (slot > QUERIES) * KV_HEADS;
+    if (warp * (32 / HEAD_LANES) < SLOTS + 2) {
+        const int owner = TEAMS && slot < SLOTS ? first_row + min(slot / QUERIES, members - 1) : blockIdx.y;
+        const int head = slot < SLOTS ? first_head + min(slot % QUERIES, live_queries - 1) : HEADS + kv_head + (slot > SLOTS) * KV_HEADS;
         const HeadVector weights = head_weights(vectors, head);
-        const HeadVector turn = HeadVector::read(turns + (row.prefix_tokens + row.generated) * HEAD_DIM);
+        const HeadVector turn = HeadVector::read(turns + (row.prefix_tokens + rows[owner].generated) * HEAD_DIM);
         u8* newest = page_head(pages, page_number(last), kv_head);
         await_previous_kernel();
-        HeadVector vector = HeadVector::read(projected + (u64)blockIdx.y * QKV_WIDTH + head * HEAD_DIM);
+        HeadVector vector = HeadVector::read(projected + (u64)owner * QKV_WIDTH + head * HEAD_DIM);
         prepare_head(vector, head, weights, turn, eps);
         if (INT8) spread_outliers(vector, head, vectors);
-        store_in_page(newest, row.generated % PAGE_TOKENS, vector, slot > QUERIES,
-                      last < end && (slot == QUERIES || slot == QUERIES + 1));
-        if (slot < QUERIES) {
+        store_in_page(newest, row.generated % PAGE_TOKENS, vector, slot > SLOTS,
+                      last < end && (slot == SLOTS || slot == SLOTS + 1));
+        if (slot < SLOTS) {
             UNROLL for (int side = 0; side < 2; ++side) store<8, F16>(queries[slot] + first_channel(side), vector.at + 8 * side);
         }
     }
@@ -171,7 +185,7 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
     // rows hold their next 16 channels, and each product is read on one side only.
     u32 query[HEAD_DIM / 32][4];
     UNROLL for (int pair = 0; pair < HEAD_DIM / 8; ++pair)
-        query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(queries[min(lane / 4, QUERIES - 1)] + Keys::channel(pair));
+        query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(queries[min(lane / 4, SLOTS - 1)] + Keys::channel(pair));
     const float score_scale = LOG2_E * rsqrtf(HEAD_DIM) / (INT8 ? 127 : 1);
     // Sums are channels by queries: sums[2 tile + c] is for query 2 (lane % 4) + c.
     float sums[HEAD_DIM / 4] = {}, top = MINUS_HUGE, weight = 0;
@@ -183,9 +197,10 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
             UNROLL for (int j = 0; j < 2; ++j)
                 mma<F16>(sides[j] + pair % 4 * 2, query[pair / 4], keys.operand(j, pair), keys.operand(j, pair + 1));
         }
+        const int visible = !TEAMS || index < prefix_pages || lane / 4 / QUERIES == share ? page.tokens : 0;
         UNROLL for (int i = 0; i < 4; ++i) {
             const float scale = INT8 ? score_scale * __uint_as_float(keys.scales[i]) : score_scale;
-            scores[i] = lane_token(i) < page.tokens ? (sides[i / 2][i % 2] + sides[i / 2][6 + i % 2]) * scale : MINUS_HUGE;
+            scores[i] = lane_token(i) < visible ? (sides[i / 2][i % 2] + sides[i / 2][6 + i % 2]) * scale : MINUS_HUGE;
         }
         keys.fetch(next);
 
@@ -212,40 +227,42 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
     let_next_kernel_start();
 
     weight = lanes_sum<4>(weight);
-    if (lane / 4 < QUERIES && lane % 4 == 0) *(float2*)(results[warp][lane / 4] + HEAD_DIM) = make_float2(top, weight);
+    if (lane / 4 < SLOTS && lane % 4 == 0) *(float2*)(results[warp][lane / 4] + HEAD_DIM) = make_float2(top, weight);
     UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i)
-        if (const int head = lane % 4 * 2 + i % 2; head < QUERIES) results[warp][head][Values::channel(i / 2)] = sums[i];
+        if (const int head = lane % 4 * 2 + i % 2; head < SLOTS) results[warp][head][Values::channel(i / 2)] = sums[i];
     __syncthreads();
 
-    output += ((u64)blockIdx.y * HEADS + first_head) * HEAD_DIM;
-    spill += ((u64)blockIdx.y * HEADS + first_head) * gridDim.z * RESULT_WIDTH;
-    for (int at = 4 * threadIdx.x; at < live_queries * HEAD_DIM; at += 4 * THREADS) {
-        const int head = at / HEAD_DIM, channel = at % HEAD_DIM;
+    output += ((u64)first_row * HEADS + first_head) * HEAD_DIM;
+    spill += ((u64)first_row * HEADS + first_head) * most_shares * RESULT_WIDTH;
+    auto head_of = [](int slot) { return TEAMS ? slot / QUERIES * HEADS + slot % QUERIES : slot; };
+    for (int at = 4 * threadIdx.x; at < members * live_queries * HEAD_DIM; at += 4 * THREADS) {
+        const int slot = at / HEAD_DIM, head = head_of(slot), channel = at % HEAD_DIM;
         Merged merged;
         UNROLL for (int part = 0; part < WARPS; ++part)
-            merged.add(*(const float4*)(results[part][head] + channel), *(const float2*)(results[part][head] + HEAD_DIM));
+            merged.add(*(const float4*)(results[part][slot] + channel), *(const float2*)(results[part][slot] + HEAD_DIM));
         if (shares == 1) {
-            merged.finish(output + at);
+            merged.finish(output + head * HEAD_DIM + channel);
         } else {
-            float* result = spill + (head * gridDim.z + blockIdx.z) * RESULT_WIDTH;
+            float* result = spill + (head * most_shares + share) * RESULT_WIDTH;
             store<4>(result + channel, merged.values);
             if (channel == 0) *(float2*)(result + HEAD_DIM) = make_float2(merged.top, merged.weight);
         }
     }
-    if (shares == 1 || !arrives_last(arrivals + blockIdx.y * gridDim.x + blockIdx.x, shares)) return;
-    for (int at = 4 * threadIdx.x; at < live_queries * HEAD_DIM; at += 4 * THREADS) {
+    if (shares == 1 || !arrives_last(arrivals + first_row * gridDim.x + blockIdx.x, shares)) return;
+    for (int at = 4 * threadIdx.x; at < members * live_queries * HEAD_DIM; at += 4 * THREADS) {
+        const int head = head_of(at / HEAD_DIM), channel = at % HEAD_DIM;
         Merged merged;
         for (int first = 0; first < shares; first += 8) {
             float4 parts[8];
             float2 statistics[8];
             UNROLL for (int i = 0; i < 8; ++i) {
-                const float* result = spill + (at / HEAD_DIM * gridDim.z + min(first + i, shares - 1)) * RESULT_WIDTH;
-                parts[i] = __ldcg((const float4*)(result + at % HEAD_DIM));
+                const float* result = spill + (head * most_shares + min(first + i, shares - 1)) * RESULT_WIDTH;
+                parts[i] = __ldcg((const float4*)(result + channel));
                 statistics[i] = __ldcg((const float2*)(result + HEAD_DIM));
             }
             UNROLL for (int i = 0; i < 8; ++i)
                 if (first + i < shares) merged.add(parts[i], statistics[i]);
         }
-        merged.finish(output + at);
+        merged.finish(output + head * HEAD_DIM + channel);
     }
 }

@@ -10,3 +10,9 @@ struct alignas(16) DecodeRow {
 
     DEVICE bool running() const { return generated < limit; }
 };
+
+// How many of a row's team lie before and after it. Mirrors `Seat` on the host.
+struct alignas(8) Seat {
+    int before;
+    int after;
+};

@@ -213,7 +213,7 @@ impl KernelBench {
                 vectors: bench.wide(config.qkv_width())?,
             };
             let rows = gpu.upload(&rows, gpu.allocate(batch)?)?;
-            let decoding = DecodeBatch { rows, tables: gpu.upload(&tables, gpu.allocate(tables.len())?)? };
+            let decoding = DecodeBatch { rows, tables: gpu.upload(&tables, gpu.allocate(tables.len())?)?, teams: None };
             let (projected, output) =
                 (bench.wide(batch * config.qkv_width())?, gpu.allocate(batch * config.q_width())?);
             let layers: Vec<_> = (0..config.layers).map(|_| bench.narrow(bytes / 2)).collect::<Result<_>>()?;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Resident;
 use super::ops::{
     Attended, Attention, AttentionTile, DecodeAttention, DecodeBatch, DecodeRow, Embed, FoldedStream, Matmul, Output,
-    PagedLayer, RmsNorm, Rope, Sample, SampleBuffers, layer_page_bytes, logits_stride,
+    PagedLayer, RmsNorm, Rope, Sample, SampleBuffers, Teams, layer_page_bytes, logits_stride,
 };
 use super::packing::Packed;
 use super::places::Places;
@@ -78,7 +78,12 @@ impl EngineBuffers {
             projected: carver.take(rows * config.qkv_width()),
             attended: carver.take(rows * config.q_width()),
             activated: carver.take(rows * config.intermediate),
-            batch: DecodeBatch { rows: carver.take(batch), tables: carver.take(batch * pages_per_row(setup)) },
+            batch: DecodeBatch {
+                rows: carver.take(batch),
+                tables: carver.take(batch * pages_per_row(setup)),
+                teams: Teams::can_form(config, setup.workload.longest_prompt)
+                    .then(|| Teams::carve(carver, config, batch)),
+            },
             logits: carver.take(batch * logits_stride(config.vocab)),
             sample: SampleBuffers::carve(carver, batch, config.vocab),
             tokens: carver.take(rows),
@@ -100,8 +105,8 @@ pub struct CudaEngine {
     attention: Attention,
     paged: DecodeAttention,
     sample: Sample,
-    /// One decode step for each bucket met so far.
-    graphs: HashMap<usize, Graph>,
+    /// One decode step for each bucket met so far, with teams or without.
+    graphs: HashMap<(usize, bool), Graph>,
 }
 
 impl CudaEngine {
@@ -200,10 +205,9 @@ impl CudaEngine {
         blas.run(gpu, product, Operand::new(*logits, rows, logits_stride(vocab)).columns(0, vocab))
     }
 
-    fn decode_step(&self, resident: &Resident, rows: usize) -> Result<()> {
+    fn decode_step(&self, resident: &Resident, batch: DecodeBatch) -> Result<()> {
         let Resident { gpu, spill, .. } = resident;
-        let buffers = &self.buffers;
-        let batch = DecodeBatch { rows: buffers.batch.rows.first(rows), ..buffers.batch };
+        let (buffers, rows) = (&self.buffers, batch.rows.len());
         self.run_layers(resident, buffers.sample.tokens.first(rows), |layer| {
             self.paged.attend(gpu, buffers.projected, batch, layer, buffers.attended, *spill)
         })?;
@@ -211,7 +215,7 @@ impl CudaEngine {
         self.sample.run(gpu, buffers.logits, batch.rows, buffers.sample)
     }
 
-    fn upload_rows(&self, resident: &Resident, rows: &[Row<'_>], padded: usize) -> Result<()> {
+    fn upload_rows(&self, resident: &Resident, rows: &[Row<'_>], padded: usize) -> Result<DecodeBatch> {
         let (gpu, buffers) = (&resident.gpu, &self.buffers);
         let (mut states, mut tokens, mut seeds) =
             (vec![DecodeRow::default(); padded], vec![0; padded], vec![0; padded]);
@@ -227,23 +231,28 @@ impl CudaEngine {
             tables.extend_from_slice(row.prefix.pages);
             tables.extend_from_slice(row.pages);
         }
-        gpu.upload(&states, buffers.batch.rows)?;
         gpu.upload(&tables, buffers.batch.tables)?;
         gpu.upload(&tokens, buffers.sample.tokens)?;
-        gpu.upload(&seeds, buffers.sample.seeds).map(drop)
+        gpu.upload(&seeds, buffers.sample.seeds)?;
+        let prefixes: Vec<_> = rows.iter().map(|row| row.prefix).collect();
+        let teams = match buffers.batch.teams.filter(|_| self.paged.suits_teams(padded)) {
+            Some(teams) => teams.form(gpu, &resident.setup.config, &prefixes, padded)?,
+            None => None,
+        };
+        Ok(DecodeBatch { rows: gpu.upload(&states, buffers.batch.rows)?, teams, ..buffers.batch })
     }
 
     pub fn decode(&mut self, resident: &Resident, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
         let (gpu, padded) = (&resident.gpu, bucket(rows.len()));
         let steps = rows.iter().map(|row| row.limit - row.generated).max().unwrap_or(0).min(PAGE_TOKENS);
-        self.upload_rows(resident, rows, padded)?;
+        let batch = self.upload_rows(resident, rows, padded)?;
         self.buffers.sample.set(gpu, sampling)?;
-        let replayed = rows.len() <= resident.setup.max_graph_batch;
-        if replayed && !self.graphs.contains_key(&padded) {
-            self.graphs.insert(padded, gpu.capture(|| self.decode_step(resident, padded))?);
+        let (replayed, shape) = (rows.len() <= resident.setup.max_graph_batch, (padded, batch.teams.is_some()));
+        if replayed && !self.graphs.contains_key(&shape) {
+            self.graphs.insert(shape, gpu.capture(|| self.decode_step(resident, batch))?);
         }
         for _ in 0..steps {
-            if replayed { gpu.replay(&self.graphs[&padded]) } else { self.decode_step(resident, padded) }?;
+            if replayed { gpu.replay(&self.graphs[&shape]) } else { self.decode_step(resident, batch) }?;
         }
         let states = gpu.download(self.buffers.batch.rows.first(rows.len()))?;
         let counts = states.iter().zip(rows).map(|(state, row)| state.generated as usize - row.generated);

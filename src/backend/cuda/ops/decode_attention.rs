@@ -1,7 +1,7 @@
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
 
-use super::{Rotation, Spill, with_heads};
+use super::{Rotation, Spill, Teams, with_heads};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
 use crate::backend::{KvFormat, PAGE_TOKENS};
 use crate::model::Config;
@@ -21,6 +21,7 @@ pub struct DecodeBatch {
     pub rows: Buffer<DecodeRow>,
     /// Each row's page numbers: its prefix's, then its own.
     pub tables: Buffer<u32>,
+    pub teams: Option<Teams>,
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +42,7 @@ pub fn layer_page_bytes(config: &Config, kv: KvFormat) -> usize {
 pub struct DecodeAttention {
     /// Each with the number of its blocks that the card runs at once.
     attend: Vec<(usize, Kernel)>,
+    attend_in_teams: Kernel,
     store_prefix: Kernel,
     config: Config,
 }
@@ -56,14 +58,17 @@ impl DecodeAttention {
         let (resident_warps, block_warps) = if kv == KvFormat::Int8 { (16, &[4, 2][..]) } else { (12, &[4][..]) };
         let preparing_threads = ((config.heads / config.kv_heads).min(8) + 2) * config.head_dim / 16;
         let multiprocessors = compiler.target.multiprocessors;
-        let attend = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads).map(|warps| {
+        let kernel = |warps: usize, team_rows| {
             let source = paged("decode_attention.cu", 32 * warps)
                 .define("RESIDENT_WARPS", resident_warps)
-                .define("EARLY_BLOCKS", 8 * multiprocessors / warps);
-            (resident_warps / warps * multiprocessors, compiler.kernel(&source, "decode_attention"))
-        });
+                .define("EARLY_BLOCKS", 8 * multiprocessors / warps)
+                .define("TEAM_ROWS", team_rows);
+            compiler.kernel(&source, "decode_attention")
+        };
+        let block_warps = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads);
         Self {
-            attend: attend.collect(),
+            attend: block_warps.map(|&warps| (resident_warps / warps * multiprocessors, kernel(warps, 1))).collect(),
+            attend_in_teams: kernel(4, Teams::most_rows(config)),
             store_prefix: compiler.kernel(&paged("store_prefix.cu", config.kv_width() / 8), "store_prefix"),
             config: config.clone(),
         }
@@ -78,6 +83,11 @@ impl DecodeAttention {
         });
         let (_, kernel, shares) = choices.max_by_key(|choice| choice.0).expect("four warps serve every model");
         (kernel, shares)
+    }
+
+    /// A batch too small to fill the card gains more from splitting each row than from teams.
+    pub fn suits_teams(&self, rows: usize) -> bool {
+        2 * rows * self.config.kv_heads > self.attend[0].0
     }
 
     /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
@@ -101,7 +111,9 @@ impl DecodeAttention {
     ) -> Result<()> {
         let (config, rows) = (&self.config, batch.rows.len());
         let row_blocks = config.kv_heads * (config.heads / config.kv_heads).div_ceil(8);
-        let (kernel, shares) = self.choose(rows * row_blocks);
+        let (kernel, depth) =
+            batch.teams.map_or_else(|| self.choose(rows * row_blocks), |_| (&self.attend_in_teams, 1));
+        let (shares, spill) = batch.teams.map_or((depth, spill), |teams| (Teams::most_rows(config), teams.spill));
         let spilled_rows = if shares > 1 { rows } else { 0 };
         let arguments = arguments![
             projected.first(rows * config.qkv_width()),
@@ -114,7 +126,8 @@ impl DecodeAttention {
             output.first(rows * config.q_width()),
             spill.sums.first(spilled_rows * config.heads * shares * (config.head_dim + 4)),
             spill.arrivals.first(spilled_rows * row_blocks),
+            batch.teams.map(|teams| teams.seats.first(rows)).unwrap_or_default(),
         ];
-        kernel.launch(gpu, Grid::new([row_blocks, rows, shares]).early(), arguments)
+        kernel.launch(gpu, Grid::new([row_blocks, rows, depth]).early(), arguments)
     }
 }

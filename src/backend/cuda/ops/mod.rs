@@ -15,6 +15,7 @@ mod rope;
 mod sample;
 mod sum_rows;
 mod swiglu;
+mod teams;
 mod tiling;
 
 pub use adamw::{AdamState, AdamW};
@@ -32,6 +33,7 @@ pub use rope::{Rope, Rotation};
 pub use sample::{Sample, SampleBuffers};
 pub use sum_rows::{SumRows, VectorGradient};
 pub use swiglu::SwiGlu;
+pub use teams::Teams;
 pub use tiling::Tiling;
 
 use super::runtime::Source;

@@ -67,8 +67,8 @@ fn log_probs_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_large_batch_matches_the_cpu() {
-    for kv in [KvFormat::Native, KvFormat::Int8] {
-        let mut setup = Setup { kv, ..setup(configs()[2].clone()) };
+    for (kv, config) in [(KvFormat::Native, 0), (KvFormat::Native, 2), (KvFormat::Int8, 2)] {
+        let mut setup = Setup { kv, ..setup(configs()[config].clone()) };
         setup.workload.answers_per_prompt = 40;
         setup.memory = MemoryLimits { micro_batch_tokens: Some(16384), ..MemoryLimits::default() };
         assert!(gap(&setup, &WEIGHTS) < BF16_GAP);
@@ -120,9 +120,11 @@ fn an_int8_cache_adds_little_even_with_outlier_channels() {
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_and_eager_decoding_give_the_same_bits() {
-    for card in cards() {
+    // The larger batch has teams.
+    for (card, answers) in cards().into_iter().flat_map(|card| [(card.clone(), 3), (card, 30)]) {
         let [replayed, eager] = [256, 0].map(|max_graph_batch| {
-            roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup(configs()[0].clone()) }, &WEIGHTS), 3)
+            let setup = Setup { max_graph_batch, memory: MemoryLimits::default(), ..setup(configs()[0].clone()) };
+            roll_out(&mut *on_gpu(&card, &setup, &WEIGHTS), answers)
         });
         assert!(replayed.eager_steps == 0 && eager.graph_replays == 0 && replayed.graph_replays == eager.eager_steps);
         assert_eq!(logprobs(&replayed), logprobs(&eager));

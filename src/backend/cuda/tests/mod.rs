@@ -6,6 +6,7 @@ mod kernels;
 mod learner;
 mod matmul;
 mod plan;
+mod teams;
 
 use std::rc::Rc;
 

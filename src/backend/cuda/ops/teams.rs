@@ -1,0 +1,69 @@
+//! Answers to one long prompt that attend to it together. Alone, each would read all of it from L2.
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+
+use super::Spill;
+use crate::backend::Prefix;
+use crate::backend::cuda::runtime::{Buffer, Carver, Gpu};
+use crate::model::Config;
+
+/// Mirrors `Seat` in decode_row.cuh. All zeros is a row alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Seat {
+    before: u32,
+    after: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Teams {
+    pub seats: Buffer<Seat>,
+    pub spill: Spill,
+}
+
+impl Teams {
+    /// A shorter prefix saves too few reads to pay for merging the members' results.
+    const LEAST_PREFIX_TOKENS: usize = 384;
+
+    /// As many as fill a block's eight queries.
+    pub fn most_rows(config: &Config) -> usize {
+        (8 * config.kv_heads / config.heads).max(1)
+    }
+
+    pub fn can_form(config: &Config, longest_prefix: usize) -> bool {
+        Self::most_rows(config) > 1 && longest_prefix >= Self::LEAST_PREFIX_TOKENS
+    }
+
+    pub fn carve(carver: &mut Carver, config: &Config, rows: usize) -> Self {
+        let sums = carver.take(rows * config.heads * Self::most_rows(config) * (config.head_dim + 4));
+        Self { seats: carver.take(rows), spill: Spill { sums, arrivals: carver.take(rows * config.kv_heads) } }
+    }
+
+    /// Seats a batch that is padded to `padded` rows. `None` if all its rows are alone.
+    pub fn form(self, gpu: &Gpu, config: &Config, prefixes: &[Prefix<'_>], padded: usize) -> Result<Option<Self>> {
+        let mut seats = seats(prefixes, Self::most_rows(config));
+        if seats.iter().all(|seat| seat.after == 0) {
+            return Ok(None);
+        }
+        seats.resize(padded, Seat::default());
+        // The learner has used these bytes since the last rollout.
+        gpu.clear(self.spill.arrivals)?;
+        Ok(Some(Self { seats: gpu.upload(&seats, self.seats)?, ..self }))
+    }
+}
+
+fn seats(prefixes: &[Prefix<'_>], most_rows: usize) -> Vec<Seat> {
+    let groups = prefixes.chunk_by(|a, b| a.tokens.len() >= Teams::LEAST_PREFIX_TOKENS && a.pages == b.pages);
+    let sizes = groups.flat_map(|group| group.chunks(most_rows)).map(|team| team.len() as u32);
+    sizes.flat_map(|size| (0..size).map(move |before| Seat { before, after: size - 1 - before })).collect()
+}
+
+#[test]
+fn only_neighbours_with_the_same_long_prefix_form_a_team() {
+    let prefix = |tokens, pages| Prefix { tokens: &[0; 400][..tokens], pages };
+    let (first, second, short) = (prefix(400, &[1, 2]), prefix(400, &[3, 4]), prefix(100, &[5]));
+    let found = seats(&[first, first, first, first, second, second, short, short], 3);
+    let found: Vec<_> = found.iter().map(|seat| (seat.before, seat.after)).collect();
+    assert_eq!(found, [(0, 2), (1, 1), (2, 0), (0, 0), (0, 1), (1, 0), (0, 0), (0, 0)]);
+}
