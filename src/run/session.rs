@@ -7,7 +7,7 @@ use super::logs::{self, Logs};
 use super::saver::Saver;
 use super::summary::Summary;
 use crate::interrupt::Interrupted;
-use crate::train::{Advisor, Inputs, Progress, RewardFailed, Trainer, evaluate, timed};
+use crate::train::{Advisor, Evaluation, Inputs, Progress, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
 
@@ -45,9 +45,11 @@ impl Session<'_, '_> {
 
     fn train(&mut self) -> Result<()> {
         // Before step 1, or because the run stopped during this step's evaluation.
-        if !logs::accuracies(self.folder).contains_key(&self.trainer.state.step) {
-            let seconds = self.evaluate_if_due()?;
-            self.summary.add("eval", seconds.unwrap_or(0.0));
+        if !logs::accuracies(self.folder).contains_key(&self.trainer.state.step)
+            && let Some((evaluation, seconds)) = self.evaluate_if_due()?
+        {
+            self.announce(&evaluation);
+            self.summary.add("eval", seconds);
         }
         self.progress.restart_clock();
         let mut advisor = Advisor::default();
@@ -68,7 +70,8 @@ impl Session<'_, '_> {
 
         // The step is whole, so it is logged even if its evaluation is cut short.
         let evaluated = if diverged { Ok(None) } else { self.evaluate_if_due() };
-        metrics.times.eval = evaluated.as_ref().ok().copied().flatten();
+        let evaluation = evaluated.as_ref().ok().and_then(Option::as_ref);
+        metrics.times.eval = evaluation.map(|&(_, seconds)| seconds);
         let mut snapshot = None;
         // Weights that give no finite gradient must not push the sound checkpoints out.
         let is_sound = state.skipped_in_a_row == 0 || (state.step == recipe.steps && !diverged);
@@ -84,6 +87,9 @@ impl Session<'_, '_> {
         }
 
         self.progress.finish_step(&metrics);
+        if let Some((evaluation, _)) = evaluation {
+            self.announce(evaluation);
+        }
         self.summary.add_step(&metrics);
         advisor.review(recipe, &batch, &metrics).iter().for_each(|warning| self.progress.warn(warning));
         if diverged {
@@ -101,8 +107,8 @@ impl Session<'_, '_> {
         step.is_multiple_of(every) || step >= self.trainer.recipe.steps
     }
 
-    /// Returns the seconds that it took.
-    fn evaluate_if_due(&mut self) -> Result<Option<f64>> {
+    /// Also returns the seconds that it took.
+    fn evaluate_if_due(&mut self) -> Result<Option<(Evaluation, f64)>> {
         if self.inputs.eval.is_none() || !self.is_due(self.trainer.recipe.eval.every) {
             return Ok(None);
         }
@@ -110,14 +116,17 @@ impl Session<'_, '_> {
         let mut watch = self.progress.watch("eval", interrupt);
         let evaluation = timed(&mut seconds, || evaluate(&mut **backend, self.inputs.evaluation_set(), &mut watch))?;
         self.logs.write_evaluation(state.step, &evaluation)?;
+        Ok(Some((evaluation, seconds)))
+    }
+
+    fn announce(&self, evaluation: &Evaluation) {
         self.progress.note(format!(
             "eval at step {}: accuracy {:.1}% on {} problems, {:.1}% truncated",
-            state.step,
+            self.trainer.state.step,
             100.0 * evaluation.accuracy,
             evaluation.problems,
             100.0 * evaluation.truncated
         ));
-        Ok(Some(seconds))
     }
 
     fn save_before_leaving(&mut self) -> Result<()> {
