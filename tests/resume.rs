@@ -87,8 +87,8 @@ fn assert_same_run(project: &Project, one: &str, other: &str) {
 }
 
 /// Kills at random moments within two steps of the start, which saves and evaluations fill too.
-fn killed_runs_end_as_unbroken_ones(device: &str, kills: u64, more: &[&str]) {
-    let project = Project::new(&TinyModel::qwen3());
+fn killed_runs_end_as_unbroken_ones(model: &TinyModel, device: &str, kills: u64, more: &[&str]) {
+    let project = Project::new(model);
     let (device, steps) = (format!("device={device}"), format!("steps={}", 2 * kills + 2));
     let settings = [&STATEFUL[..], &[&device, &steps], more].concat();
     let mut unbroken = run_until(job(&project, "unbroken", &settings), "first rollout");
@@ -120,25 +120,36 @@ fn killed_runs_end_as_unbroken_ones(device: &str, kills: u64, more: &[&str]) {
 
 #[test]
 fn kills_change_nothing() {
-    killed_runs_end_as_unbroken_ones("cpu", 6, &[]);
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 6, &[]);
 }
 
 #[test]
 fn kills_change_nothing_with_lora() {
-    killed_runs_end_as_unbroken_ones("cpu", 3, &["lora.rank=8", "optimizer.schedule=cosine"]);
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 3, &["lora.rank=8", "optimizer.schedule=cosine"]);
 }
 
 #[test]
 #[ignore = "takes a minute"]
 fn fifty_kills_change_nothing() {
-    killed_runs_end_as_unbroken_ones("cpu", 50, &[]);
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 50, &[]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn kills_change_nothing_on_cuda() {
-    killed_runs_end_as_unbroken_ones("cuda", 6, &["model.precision=bf16", "rollout.weights=q4_k"]);
-    killed_runs_end_as_unbroken_ones("cuda", 3, &["lora.rank=8"]);
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 6, &["model.precision=bf16", "rollout.weights=q4_k"]);
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &["lora.rank=8"]);
+}
+
+/// Long prompts, and a batch that fills the card, make answers attend in teams, whose members finish in any order.
+#[test]
+#[ignore = "needs a GPU"]
+fn kills_change_nothing_with_long_prompts_on_cuda() {
+    let model = TinyModel::qwen3().with("num_attention_heads", 8).with("num_key_value_heads", 4);
+    let template = format!("data.template={}{{{{ question }}}}", "bab dod ".repeat(300));
+    for kv in ["rollout.kv=native", "rollout.kv=int8"] {
+        killed_runs_end_as_unbroken_ones(&model, "cuda", 3, &[&template, "rollout.answers=30", kv]);
+    }
 }
 
 #[test]

@@ -189,7 +189,7 @@ impl KernelBench {
     pub fn decode_attention(&self, kv: KvFormat, batches: &[usize]) -> Result<Vec<(f64, usize)>> {
         const PREFIX_PAGES: usize = 6;
         const OWN_PAGES: usize = 32;
-        let (config, attention) = (&self.config, DecodeAttention::new(&self.compiler, &self.config, kv));
+        let (config, attention) = (&self.config, DecodeAttention::new(&self.compiler, &self.config, kv, 0));
         let time = |&batch: &usize| {
             let bench = self.workbench()?;
             let (gpu, first_own) = (&bench.gpu, batch.div_ceil(8) * PREFIX_PAGES);

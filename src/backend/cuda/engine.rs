@@ -117,7 +117,7 @@ impl CudaEngine {
             norm: RmsNorm::new(compiler, config),
             rope: Rope::new(compiler, config),
             attention: Attention::new(compiler, config),
-            paged: DecodeAttention::new(compiler, config, setup.kv),
+            paged: DecodeAttention::new(compiler, config, setup.kv, setup.workload.longest_prompt),
             sample: Sample::new(compiler, config.vocab),
             matmul: Matmul::new(compiler, config.norm_eps),
             graphs: HashMap::new(),
@@ -234,9 +234,11 @@ impl CudaEngine {
         gpu.upload(&tables, buffers.batch.tables)?;
         gpu.upload(&tokens, buffers.sample.tokens)?;
         gpu.upload(&seeds, buffers.sample.seeds)?;
-        let prefixes: Vec<_> = rows.iter().map(|row| row.prefix).collect();
         let teams = match buffers.batch.teams.filter(|_| self.paged.suits_teams(padded)) {
-            Some(teams) => teams.form(gpu, &resident.setup.config, &prefixes, padded)?,
+            Some(teams) => {
+                let prefixes: Vec<_> = rows.iter().map(|row| row.prefix).collect();
+                teams.form(gpu, &resident.setup.config, &prefixes, padded)?
+            }
             None => None,
         };
         Ok(DecodeBatch { rows: gpu.upload(&states, buffers.batch.rows)?, teams, ..buffers.batch })

@@ -1,4 +1,4 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 
 use super::{Rotation, Spill, Teams, with_heads};
@@ -42,7 +42,7 @@ pub fn layer_page_bytes(config: &Config, kv: KvFormat) -> usize {
 pub struct DecodeAttention {
     /// Each with the number of its blocks that the card runs at once.
     attend: Vec<(usize, Kernel)>,
-    attend_in_teams: Kernel,
+    attend_in_teams: Option<Kernel>,
     store_prefix: Kernel,
     config: Config,
 }
@@ -50,7 +50,7 @@ pub struct DecodeAttention {
 impl DecodeAttention {
     const MAX_SHARES: usize = 32;
 
-    pub fn new(compiler: &Compiler, config: &Config, kv: KvFormat) -> Self {
+    pub fn new(compiler: &Compiler, config: &Config, kv: KvFormat, longest_prefix: usize) -> Self {
         let paged = |file, threads| {
             with_heads(Source::new(file, threads), config).define("INT8", u8::from(kv == KvFormat::Int8))
         };
@@ -68,17 +68,26 @@ impl DecodeAttention {
         let block_warps = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads);
         Self {
             attend: block_warps.map(|&warps| (resident_warps / warps * multiprocessors, kernel(warps, 1))).collect(),
-            attend_in_teams: kernel(4, Teams::most_rows(config)),
+            attend_in_teams: Teams::can_form(config, longest_prefix).then(|| kernel(4, Teams::most_rows(config))),
             store_prefix: compiler.kernel(&paged("store_prefix.cu", config.kv_width() / 8), "store_prefix"),
             config: config.clone(),
         }
     }
 
-    /// The kernel whose last wave of blocks is fullest and, for a small batch, the shares of each row's pages that fill
-    /// the card.
-    fn choose(&self, blocks: usize) -> (&Kernel, usize) {
+    /// A block takes up to eight of a KV head's queries.
+    fn row_blocks(&self) -> usize {
+        self.config.kv_heads * (self.config.heads / self.config.kv_heads).div_ceil(8)
+    }
+
+    /// The shares of each row's pages that fill a wave of blocks. Only a small batch has more than one.
+    fn shares(&self, rows: usize, wave: usize) -> usize {
+        (wave / (rows * self.row_blocks())).clamp(1, Self::MAX_SHARES)
+    }
+
+    /// The kernel whose last wave of blocks is fullest, and its shares.
+    fn choose(&self, rows: usize) -> (&Kernel, usize) {
         let choices = self.attend.iter().map(|(wave, kernel)| {
-            let shares = (wave / blocks).clamp(1, Self::MAX_SHARES);
+            let (blocks, shares) = (rows * self.row_blocks(), self.shares(rows, *wave));
             (100 * blocks * shares / (blocks * shares).next_multiple_of(*wave), kernel, shares)
         });
         let (_, kernel, shares) = choices.max_by_key(|choice| choice.0).expect("four warps serve every model");
@@ -87,7 +96,7 @@ impl DecodeAttention {
 
     /// A batch too small to fill the card gains more from splitting each row than from teams.
     pub fn suits_teams(&self, rows: usize) -> bool {
-        2 * rows * self.config.kv_heads > self.attend[0].0
+        self.shares(rows, self.attend[0].0) == 1
     }
 
     /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
@@ -109,11 +118,17 @@ impl DecodeAttention {
         output: Buffer<Half>,
         spill: Spill,
     ) -> Result<()> {
-        let (config, rows) = (&self.config, batch.rows.len());
-        let row_blocks = config.kv_heads * (config.heads / config.kv_heads).div_ceil(8);
-        let (kernel, depth) =
-            batch.teams.map_or_else(|| self.choose(rows * row_blocks), |_| (&self.attend_in_teams, 1));
-        let (shares, spill) = batch.teams.map_or((depth, spill), |teams| (Teams::most_rows(config), teams.spill));
+        let (config, rows, row_blocks) = (&self.config, batch.rows.len(), self.row_blocks());
+        let (kernel, depth, shares, spill, seats) = match batch.teams {
+            Some(teams) => {
+                let kernel = self.attend_in_teams.as_ref().context("no prefix is long enough for teams")?;
+                (kernel, 1, Teams::most_rows(config), teams.spill, teams.seats.first(rows))
+            }
+            None => {
+                let (kernel, shares) = self.choose(rows);
+                (kernel, shares, shares, spill, Buffer::default())
+            }
+        };
         let spilled_rows = if shares > 1 { rows } else { 0 };
         let arguments = arguments![
             projected.first(rows * config.qkv_width()),
@@ -126,7 +141,7 @@ impl DecodeAttention {
             output.first(rows * config.q_width()),
             spill.sums.first(spilled_rows * config.heads * shares * (config.head_dim + 4)),
             spill.arrivals.first(spilled_rows * row_blocks),
-            batch.teams.map(|teams| teams.seats.first(rows)).unwrap_or_default(),
+            seats,
         ];
         kernel.launch(gpu, Grid::new([row_blocks, rows, depth]).early(), arguments)
     }

@@ -9,7 +9,7 @@ use crate::backend::cuda::runtime::{Buffer, Carver, Gpu};
 use crate::model::Config;
 
 /// Mirrors `Seat` in decode_row.cuh. All zeros is a row alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Seat {
     before: u32,

@@ -38,7 +38,7 @@ fn rows_in_teams_attend_as_they_do_alone() {
     let shapes = [configs()[0].clone(), configs()[2].clone(), config(Family::Llama, 128, [2, 2, 64])];
     for rig in Rig::each() {
         for (config, kv) in shapes.iter().flat_map(|config| [(config, KvFormat::Native), (config, KvFormat::Int8)]) {
-            let (gpu, attention) = (&rig.gpu, DecodeAttention::new(&rig.compiler, config, kv));
+            let (gpu, attention) = (&rig.gpu, DecodeAttention::new(&rig.compiler, config, kv, GROUPS[0].0));
             let layer = PagedLayer {
                 pages: rig.poisoned(slots.len() / PAGE_TOKENS * layer_page_bytes(config, kv)),
                 rotation: Rotation { turns: rig.put(&Rope::turns(config, 512)), vectors: rig.put(&[1.5; 256]) },
