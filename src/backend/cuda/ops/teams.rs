@@ -23,16 +23,13 @@ pub struct Teams {
 }
 
 impl Teams {
-    /// A shorter prefix saves too few reads to pay for merging the members' results.
-    const LEAST_PREFIX_TOKENS: usize = 384;
-
     /// As many as fill a block's eight queries.
     pub fn most_rows(config: &Config) -> usize {
         (8 * config.kv_heads / config.heads).max(1)
     }
 
     pub fn can_form(config: &Config, longest_prefix: usize) -> bool {
-        Self::most_rows(config) > 1 && longest_prefix >= Self::LEAST_PREFIX_TOKENS
+        Self::most_rows(config) > 1 && longest_prefix >= least_prefix_tokens(Self::most_rows(config))
     }
 
     pub fn carve(carver: &mut Carver, config: &Config, rows: usize) -> Self {
@@ -53,8 +50,13 @@ impl Teams {
     }
 }
 
+/// A shorter prefix saves too few reads to pay for merging the members' results.
+fn least_prefix_tokens(most_rows: usize) -> usize {
+    if most_rows >= 4 { 256 } else { 384 }
+}
+
 fn seats(prefixes: &[Prefix<'_>], most_rows: usize) -> Vec<Seat> {
-    let groups = prefixes.chunk_by(|a, b| a.tokens.len() >= Teams::LEAST_PREFIX_TOKENS && a.pages == b.pages);
+    let groups = prefixes.chunk_by(|a, b| a.tokens.len() >= least_prefix_tokens(most_rows) && a.pages == b.pages);
     let sizes = groups.flat_map(|group| group.chunks(most_rows)).map(|team| team.len() as u32);
     sizes.flat_map(|size| (0..size).map(move |before| Seat { before, after: size - 1 - before })).collect()
 }
@@ -66,4 +68,10 @@ fn only_neighbours_with_the_same_long_prefix_form_a_team() {
     let found = seats(&[first, first, first, first, second, second, short, short], 3);
     let found: Vec<_> = found.iter().map(|seat| (seat.before, seat.after)).collect();
     assert_eq!(found, [(0, 2), (1, 1), (2, 0), (0, 0), (0, 1), (1, 0), (0, 0), (0, 0)]);
+}
+
+#[test]
+fn larger_teams_form_on_shorter_prefixes() {
+    let prefixes = [Prefix { tokens: &[0; 300], pages: &[1] }; 4];
+    assert_eq!([2, 4].map(|most_rows| seats(&prefixes, most_rows)[0].after), [0, 3]);
 }
