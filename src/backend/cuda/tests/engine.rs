@@ -120,11 +120,13 @@ fn an_int8_cache_adds_little_even_with_outlier_channels() {
 #[test]
 #[ignore = "needs a GPU"]
 fn graphs_and_eager_decoding_give_the_same_bits() {
+    let cramped = setup(configs()[0].clone());
+    let roomy = Setup { memory: MemoryLimits::default(), ..cramped.clone() };
     // The larger batch has teams.
-    for (card, answers) in cards().into_iter().flat_map(|card| [(card.clone(), 3), (card, 30)]) {
+    for (card, setup, answers) in cards().into_iter().flat_map(|card| [(card.clone(), &cramped, 3), (card, &roomy, 30)])
+    {
         let [replayed, eager] = [256, 0].map(|max_graph_batch| {
-            let setup = Setup { max_graph_batch, memory: MemoryLimits::default(), ..setup(configs()[0].clone()) };
-            roll_out(&mut *on_gpu(&card, &setup, &WEIGHTS), answers)
+            roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup.clone() }, &WEIGHTS), answers)
         });
         assert!(replayed.eager_steps == 0 && eager.graph_replays == 0 && replayed.graph_replays == eager.eager_steps);
         assert_eq!(logprobs(&replayed), logprobs(&eager));
