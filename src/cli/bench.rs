@@ -11,8 +11,9 @@ use super::Overrides;
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
 use crate::model::{Config, RandomWeights};
+use crate::progress::Progress;
 use crate::recipe::{Recipe, Source};
-use crate::train::{Progress, State, Trace, Trainer, start_adapter};
+use crate::train::{State, Trace, Trainer, start_adapter};
 use crate::{backend, console};
 
 const EXAMPLES: &str = "\

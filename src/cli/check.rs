@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::Args;
 
 use super::RecipeArgs;
+use crate::inputs::{Inputs, Splits};
 use crate::model::Layout;
-use crate::train::{Inputs, Splits};
 use crate::{backend, console};
 
 /// Without training: show the device, the data's counts, one rendered prompt and the memory plan

@@ -8,9 +8,11 @@ use clap::Args;
 use super::RecipeArgs;
 use crate::backend::{self, Setup};
 use crate::console;
+use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
+use crate::progress::Progress;
 use crate::run::{RunFolder, Trained};
-use crate::train::{Inputs, Progress, Splits, evaluate};
+use crate::train::evaluate;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -6,7 +6,7 @@ use super::history::{History, column};
 use super::numbers::{Trend, mean, number, percent};
 use super::tables::{total, total_time};
 use crate::backend::KvFormat;
-use crate::train::{LARGE_GAP, gap_cure};
+use crate::run::{LARGE_GAP, gap_cure};
 
 const MANY_TRUNCATED: f64 = 0.2;
 const FEW_WITH_SIGNAL: f64 = 0.3;

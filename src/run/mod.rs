@@ -1,5 +1,6 @@
 //! A run: its folder, logs and checkpoints, and the loop that fills them.
 
+mod advice;
 mod checkpoint;
 mod export;
 mod folder;
@@ -11,6 +12,7 @@ mod start;
 mod store;
 mod summary;
 
+pub use advice::{LARGE_GAP, gap_cure};
 pub use export::{Trained, Which};
 pub use folder::RunFolder;
 pub use record::Record;

@@ -7,7 +7,7 @@ use super::folder::RunFolder;
 use crate::backend::MemoryPlan;
 use crate::error::bad_input;
 use crate::files::replace_file;
-use crate::train::Inputs;
+use crate::inputs::Inputs;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {

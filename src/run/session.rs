@@ -3,11 +3,14 @@
 use anyhow::{Result, bail};
 
 use super::RunFolder;
+use super::advice::Advisor;
 use super::logs::{self, Logs};
 use super::saver::Saver;
 use super::summary::Summary;
+use crate::inputs::Inputs;
 use crate::interrupt::Interrupted;
-use crate::train::{Advisor, Evaluation, Inputs, Progress, RewardFailed, Trainer, evaluate, timed};
+use crate::progress::Progress;
+use crate::train::{Evaluation, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
 

@@ -17,10 +17,12 @@ use crate::backend::{self, Device, StatePart};
 use crate::console;
 use crate::error::bad_input;
 use crate::files::replace_file;
+use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::model::Layout;
+use crate::progress::Progress;
 use crate::recipe::{DeviceChoice, Recipe, Source};
-use crate::train::{Inputs, Progress, Splits, State, Trainer, start_adapter};
+use crate::train::{State, Trainer, start_adapter};
 
 pub struct Launch {
     pub folder: RunFolder,

@@ -1,14 +1,11 @@
 //! The algorithm. Nothing here knows the device, or the run folder.
 
-mod advice;
 mod batch;
 mod evaluate;
-mod inputs;
 mod loss;
 mod metrics;
 mod optimizer;
 mod pack;
-mod progress;
 mod task;
 mod trace;
 mod update;
@@ -18,18 +15,16 @@ use std::time::Instant;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use advice::{Advisor, LARGE_GAP, gap_cure};
 pub use batch::{Batch, Group, Sample};
 pub use evaluate::{Evaluation, evaluate};
-pub use inputs::{Inputs, Splits};
 pub use metrics::{Metrics, Times, timed};
 pub use optimizer::start_adapter;
-pub use progress::Progress;
 pub use task::{ProblemSet, RewardFailed};
 pub use trace::Trace;
 
 use crate::backend::Backend;
 use crate::interrupt::Interrupt;
+use crate::progress::Progress;
 use crate::random;
 use crate::recipe::Recipe;
 use optimizer::LossScale;

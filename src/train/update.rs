@@ -7,9 +7,9 @@ use super::loss::{LogProbs, Loss, Totals};
 use super::metrics::{Times, timed};
 use super::optimizer::learning_rate;
 use super::pack::{MicroBatch, pack};
-use super::progress::Progress;
 use super::{State, Trainer};
 use crate::backend::{AdamStep, Pass, Precision};
+use crate::progress::Progress;
 
 /// An update's answers, with the log-probs that must be taken before the weights move.
 pub struct Part<'a> {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::ProblemSet;
 use crate::backend::Setup;
 use crate::console;
 use crate::data::{self, Dataset, Problem};
@@ -14,6 +13,7 @@ use crate::hub;
 use crate::model::Model;
 use crate::recipe::Recipe;
 use crate::reward::{Attempt, Needs, Rewards};
+use crate::train::ProblemSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Splits {

@@ -1,10 +1,10 @@
 //! Warnings about a run that is not learning, or is slower than it could be.
 
-use super::{Batch, Metrics};
 use crate::backend::{KvFormat, Precision};
 use crate::console::ending;
 use crate::quant::Format;
 use crate::recipe::Recipe;
+use crate::train::{Batch, Metrics};
 
 /// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.14.
 pub const LARGE_GAP: f64 = 0.1;

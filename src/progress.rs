@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::Metrics;
 use crate::interrupt::Interrupt;
+use crate::train::Metrics;
 use crate::{console, rollout};
 
 pub struct Progress {
