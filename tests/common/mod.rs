@@ -1,11 +1,13 @@
 //! Runs the real binary on a tiny model. Declare it as `pub mod common;`, so that unused helpers raise no warning.
 
+pub mod hub;
 pub mod tiny_model;
 
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+pub use hub::Hub;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 pub use tiny_model::TinyModel;

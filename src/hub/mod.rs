@@ -1,0 +1,78 @@
+//! Models and data files from the Hugging Face hub, through the cache that Python's `huggingface_hub` keeps.
+
+mod cache;
+mod download;
+mod environment;
+mod http;
+mod name;
+mod repository;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::error::bad_input;
+pub use name::DATASET_PREFIX;
+use name::{Name, stays_inside};
+use repository::{Repository, Snapshot};
+
+const OPTIONAL_MODEL_FILES: [&str; 3] = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+pub struct Fetched {
+    pub path: PathBuf,
+    /// The hub's commit; `None` for a local folder.
+    pub revision: Option<String>,
+}
+
+/// `name` is a folder, or a hub id with an optional `@REVISION`. A cached commit needs no network.
+pub fn model_folder(name: &str) -> Result<Fetched> {
+    if Path::new(name).is_dir() {
+        return Ok(Fetched { path: name.into(), revision: None });
+    }
+    if Path::new(name).exists() {
+        return Err(bad_input!("the model {name} is a file; name the folder that holds config.json"));
+    }
+    let name = Name::of_model(name)
+        .ok_or_else(|| bad_input!("the model {name} is neither a folder nor a hub id such as Qwen/Qwen3-0.6B"))?;
+    Repository::open(name)?.fetch("config.json", model_files)
+}
+
+/// `url` is `hf://datasets/OWNER/NAME/FILE`, with an optional `@REVISION` after the name.
+pub fn dataset_file(url: &str) -> Result<Fetched> {
+    let (name, file) = Name::of_dataset_file(url)
+        .ok_or_else(|| bad_input!("{url} does not have the form {DATASET_PREFIX}OWNER/NAME/FILE"))?;
+    Repository::open(name)?.fetch(file, |snapshot| snapshot.require(file))
+}
+
+fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
+    let config = snapshot.require("config.json")?;
+    snapshot.require("tokenizer.json")?;
+    // Nearly every model has this file, so even offline its absence from the cache is not taken on trust.
+    snapshot.find("tokenizer_config.json")?;
+    snapshot.find_optional(&OPTIONAL_MODEL_FILES)?;
+    if snapshot.has_cached(WEIGHTS_INDEX) || snapshot.find(WEIGHTS)?.is_none() {
+        let index = snapshot.find(WEIGHTS_INDEX)?.ok_or_else(|| snapshot.lacks(WEIGHTS))?;
+        for shard in shards(&index)? {
+            snapshot.require(&shard)?;
+        }
+    }
+    Ok(config.with_file_name(""))
+}
+
+fn shards(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let text = fs::read(index).with_context(|| format!("cannot read {}", index.display()))?;
+    let parsed: Index = serde_json::from_slice(&text).map_err(|error| bad_input!("{}: {error}", index.display()))?;
+    match parsed.weight_map.values().find(|shard| !stays_inside(shard)) {
+        Some(shard) => Err(bad_input!("{} names {shard:?}, which is outside the repository", index.display())),
+        None => Ok(parsed.weight_map.into_values().collect()),
+    }
+}

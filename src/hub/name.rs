@@ -1,0 +1,91 @@
+//! How users name a repository, and how the hub and its cache spell that name.
+
+pub const DATASET_PREFIX: &str = "hf://datasets/";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Model,
+    Dataset,
+}
+
+#[derive(Debug)]
+pub struct Name {
+    pub kind: Kind,
+    /// `OWNER/NAME`.
+    pub id: String,
+    /// A branch, tag or commit.
+    pub revision: String,
+}
+
+impl Name {
+    pub fn of_model(text: &str) -> Option<Self> {
+        Self::parse(Kind::Model, text)
+    }
+
+    /// The data set, and the file in it.
+    pub fn of_dataset_file(url: &str) -> Option<(Self, &str)> {
+        let rest = url.strip_prefix(DATASET_PREFIX)?;
+        // The hub's own revisions, such as refs/convert/parquet and refs/pr/1, hold two slashes.
+        let is_hub_ref = rest.split('/').nth(1)?.ends_with("@refs");
+        let (slash, _) = rest.match_indices('/').nth(if is_hub_ref { 3 } else { 1 })?;
+        let file = &rest[slash + 1..];
+        stays_inside(file).then_some((Self::parse(Kind::Dataset, &rest[..slash])?, file))
+    }
+
+    fn parse(kind: Kind, text: &str) -> Option<Self> {
+        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let revision = revision.replace("%2F", "/");
+        let legal = |letter: char| letter.is_ascii_alphanumeric() || "-_./".contains(letter);
+        let valid = id.matches('/').count() == 1 && id.chars().all(legal) && stays_inside(id);
+        (valid && stays_inside(&revision)).then(|| Self { kind, id: id.to_owned(), revision })
+    }
+
+    pub fn cache_folder(&self) -> String {
+        let kind = if self.kind == Kind::Model { "models" } else { "datasets" };
+        format!("{kind}--{}", self.id.replace('/', "--"))
+    }
+
+    /// Where the hub serves `file`, relative to its endpoint.
+    pub fn url_path(&self, revision: &str, file: &str) -> String {
+        let kind = if self.kind == Kind::Model { "" } else { "/datasets" };
+        let file: Vec<_> = file.split('/').map(percent_encode).collect();
+        format!("{kind}/{}/resolve/{}/{}", self.id, percent_encode(revision), file.join("/"))
+    }
+}
+
+pub fn stays_inside(path: &str) -> bool {
+    path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+pub fn is_commit(revision: &str) -> bool {
+    is_hex(revision, 40)
+}
+
+pub fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+fn percent_encode(text: &str) -> String {
+    let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    text.bytes().map(encode).collect()
+}
+
+#[test]
+fn revisions_and_files_are_encoded_as_the_hub_expects() {
+    for (url, path) in [
+        ("o/n/a b/é#.csv", "main/a%20b/%C3%A9%23.csv"),
+        ("o/n@v1.0/a.csv", "v1.0/a.csv"),
+        ("o/n@refs/convert/parquet/train/0.parquet", "refs%2Fconvert%2Fparquet/train/0.parquet"),
+        ("o/n@refs%2Fpr%2F1/a.csv", "refs%2Fpr%2F1/a.csv"),
+    ] {
+        let url = format!("{DATASET_PREFIX}{url}");
+        let (name, file) = Name::of_dataset_file(&url).unwrap();
+        assert_eq!(name.url_path(&name.revision, file), format!("/datasets/o/n/resolve/{path}"));
+    }
+    for url in ["o/n", "o/n/", "o/n/../a.csv", "o/n@/a.csv", "o/n@..%2Fx/a.csv", "../n/a.csv"] {
+        assert!(Name::of_dataset_file(&format!("{DATASET_PREFIX}{url}")).is_none(), "{url}");
+    }
+}

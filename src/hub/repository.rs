@@ -1,0 +1,208 @@
+//! Chooses a repository's commit, and gets that commit's files from the cache or else from the hub.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+
+use super::cache::{Absence, Cache};
+use super::download::Download;
+use super::http::{Backoff, Client, Fault, Metadata, Status};
+use super::name::{Kind, Name, is_commit};
+use super::{Fetched, environment};
+use crate::console;
+use crate::error::bad_input;
+
+pub struct Repository {
+    name: Name,
+    cache: Cache,
+    /// `None` under `HF_HUB_OFFLINE`.
+    client: Option<Client>,
+}
+
+/// The files of one commit. A commit never changes, so what the cache knows of it is final.
+pub struct Snapshot<'a> {
+    repository: &'a Repository,
+    commit: &'a str,
+    /// `None` to use only the cache.
+    client: Option<&'a Client>,
+}
+
+impl Repository {
+    pub fn open(name: Name) -> Result<Self> {
+        let client = if environment::is_offline() { None } else { Some(Client::new()?) };
+        Ok(Self { cache: Cache::new(&environment::cache_root()?, &name), name, client })
+    }
+
+    /// Runs `gather` on the revision's commit, which the hub is asked for through the file `probe`.
+    pub fn fetch(&self, probe: &str, gather: impl Fn(&Snapshot) -> Result<PathBuf>) -> Result<Fetched> {
+        let gather_at = |commit: &str, client: Option<&Client>| -> Result<Fetched> {
+            let path = gather(&Snapshot { repository: self, commit, client })?;
+            Ok(Fetched { path, revision: Some(commit.to_owned()) })
+        };
+        let Name { id, revision, .. } = &self.name;
+        if is_commit(revision) {
+            return gather_at(revision, None).or_else(|_| gather_at(revision, self.client.as_ref()));
+        }
+        let cached = self.cache.commit_of(revision).map(|commit| gather_at(&commit, None));
+        let Some(client) = &self.client else {
+            return cached.unwrap_or_else(|| Err(self.not_cached(probe)));
+        };
+        let cached = cached.and_then(Result::ok);
+
+        // With a whole copy at hand, a failing hub is not worth waiting for.
+        let answer = match cached {
+            Some(_) => client.metadata(&self.name.url_path(revision, probe)),
+            None => self.metadata(client, revision, probe),
+        };
+        let newest = match answer {
+            Ok(Metadata { commit, .. }) => gather_at(&commit, Some(client)).and_then(|fetched| {
+                // Last, so that the revision never leaves a whole snapshot for half of one.
+                self.cache.set_commit_of(revision, &commit).map_err(|error| self.failure(probe, error.into()))?;
+                Ok(fetched)
+            }),
+            Err(Fault::Status(status)) if is_absence(&status) && status.error.is_some() => {
+                return Err(self.lacks(probe));
+            }
+            Err(Fault::Status(status)) if is_absence(&status) => {
+                Err(bad_input!("the hub answers 404 for {probe} of {id}@{revision}: check each name, and HF_ENDPOINT"))
+            }
+            Err(fault) => Err(self.refusal(probe, fault)),
+        };
+        match (newest, cached) {
+            (Err(error), Some(cached)) => {
+                let commit = cached.revision.as_deref().unwrap_or_default();
+                console::warn(format!("using the cached commit {commit} of {id}: {error}"));
+                Ok(cached)
+            }
+            (newest, _) => newest,
+        }
+    }
+
+    fn metadata(&self, client: &Client, revision: &str, file: &str) -> Result<Metadata, Fault> {
+        let mut backoff = Backoff::default();
+        loop {
+            match client.metadata(&self.name.url_path(revision, file)) {
+                Ok(metadata) => return Ok(metadata),
+                Err(fault) => backoff.wait(&self.label(file), fault)?,
+            }
+        }
+    }
+
+    fn label(&self, file: &str) -> String {
+        format!("{file} of {}", self.name.id)
+    }
+
+    fn lacks(&self, file: &str) -> anyhow::Error {
+        bad_input!("{} on the hub has no file {file}", self.name.id)
+    }
+
+    fn not_found(&self) -> anyhow::Error {
+        let what = if self.name.kind == Kind::Model { "neither a folder nor a model" } else { "not a data set" };
+        bad_input!("{} is {what} on the hub: check the name, and HF_TOKEN if it is private", self.name.id)
+    }
+
+    fn not_cached(&self, file: &str) -> anyhow::Error {
+        let Name { id, revision, .. } = &self.name;
+        anyhow!("{file} of {id}@{revision} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set")
+    }
+
+    /// Explains why the hub would not describe `file`.
+    fn refusal(&self, file: &str, fault: Fault) -> anyhow::Error {
+        let Fault::Status(status) = &fault else { return self.failure(file, fault) };
+        let Name { id, revision, .. } = &self.name;
+        let has_token = self.client.as_ref().is_some_and(Client::has_token);
+        match (status.error.as_deref(), status.code) {
+            (Some("RevisionNotFound"), _) => bad_input!("{id} has no revision {revision}"),
+            (Some("GatedRepo"), _) if has_token => bad_input!(
+                "{id} is gated, and the token has no access: accept its terms on its hub page, \
+                 and let the token read gated repositories; {fault}"
+            ),
+            (Some("GatedRepo"), _) => {
+                bad_input!("{id} is gated: accept its terms on its hub page, then set HF_TOKEN to that account's token")
+            }
+            (Some("RepoNotFound"), _) => self.not_found(),
+            // Without a token, the hub does not tell a private repository from none.
+            (_, 401) if !has_token => self.not_found(),
+            (_, 401 | 403) if has_token => {
+                bad_input!("the token (HF_TOKEN, or the one that `hf auth login` saved) cannot read {id}: {fault}")
+            }
+            _ => self.failure(file, fault),
+        }
+    }
+
+    fn failure(&self, file: &str, fault: Fault) -> anyhow::Error {
+        let advice = match fault {
+            Fault::Cache(_) => format!("check {}, or set HF_HOME", self.cache.folder.display()),
+            Fault::Status(Status { code: 429 | 500.., .. }) => "try again later".to_owned(),
+            _ => "check the network and HF_ENDPOINT".to_owned(),
+        };
+        anyhow!("cannot get {}: {fault}; {advice}", self.label(file))
+    }
+}
+
+/// Mirrors may leave out the hub's error code.
+fn is_absence(status: &Status) -> bool {
+    status.code == 404 && matches!(status.error.as_deref(), Some("EntryNotFound") | None)
+}
+
+impl Snapshot<'_> {
+    pub fn has_cached(&self, file: &str) -> bool {
+        self.repository.cache.file(self.commit, file).is_file()
+    }
+
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.ok_or_else(|| self.lacks(file))
+    }
+
+    pub fn lacks(&self, file: &str) -> anyhow::Error {
+        self.repository.lacks(file)
+    }
+
+    /// `None` only if the hub has said that the commit has no such file.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        let Self { repository, commit, client } = *self;
+        let cache = &repository.cache;
+        if self.has_cached(file) {
+            return Ok(Some(cache.file(commit, file)));
+        }
+        if cache.is_absent(commit, file, Absence::Certain)
+            || (client.is_none() && cache.is_absent(commit, file, Absence::NotServed))
+        {
+            return Ok(None);
+        }
+        let client = client.ok_or_else(|| repository.not_cached(file))?;
+        let metadata = match repository.metadata(client, commit, file) {
+            Ok(metadata) => metadata,
+            Err(Fault::Status(status)) if is_absence(&status) => {
+                let absence = if status.error.is_some() { Absence::Certain } else { Absence::NotServed };
+                // A cache that cannot be written only costs the same question next time.
+                cache.mark_absent(commit, file, absence).ok();
+                return Ok(None);
+            }
+            Err(fault) => return Err(repository.refusal(file, fault)),
+        };
+        let (url_path, label) = (&repository.name.url_path(commit, file), &repository.label(file));
+        Download { client, url_path, metadata: &metadata, label }
+            .store_in(cache)
+            .and_then(|()| Ok(cache.link(commit, file, &metadata.etag)?))
+            .map_err(|fault| repository.failure(file, fault))?;
+        Ok(Some(cache.file(commit, file)))
+    }
+
+    /// Gets those of `files` that exist. `hf download` does not record which do not, so offline that is assumed.
+    pub fn find_optional(&self, files: &[&str]) -> Result<()> {
+        let mut unknown = Vec::new();
+        for &file in files {
+            match self.find(file) {
+                Ok(_) => {}
+                Err(_) if self.repository.client.is_none() => unknown.push(file),
+                Err(error) => return Err(anyhow!("{error}. HF_HUB_OFFLINE=1 goes on without this file")),
+            }
+        }
+        if !unknown.is_empty() {
+            let (id, files) = (&self.repository.name.id, unknown.join(" or "));
+            console::warn(format!("HF_HUB_OFFLINE is set, so {id} is taken to have no {files}, which the cache lacks"));
+        }
+        Ok(())
+    }
+}
