@@ -112,7 +112,7 @@ struct Merged {
 };
 
 KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
-                                    const float* turns, const float* vectors, float eps, half* output, float* spill,
+                                    const float* cos_sin, const float* vectors, float eps, half* output, float* spill,
                                     u32* arrivals, const Seat* seats) {
     __shared__ __align__(16) half queries[SLOTS][HEAD_DIM];
     __shared__ __align__(16) float results[WARPS][SLOTS][RESULT_WIDTH];
@@ -120,7 +120,7 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
     const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD, skipped = blockIdx.x % BLOCKS_PER_KV_HEAD * QUERIES;
     const int first_head = kv_head * GROUP_HEADS + skipped, live_queries = min(QUERIES, GROUP_HEADS - skipped);
     const DecodeRow row = rows[blockIdx.y];
-    const int prefix_pages = div_ceil(row.prefix_tokens, PAGE_TOKENS), last = prefix_pages + row.generated / PAGE_TOKENS;
+    const int prefix_pages = div_ceil(row.prefix_tokens, PAGE_TOKENS), last = prefix_pages + row.own_tokens / PAGE_TOKENS;
     const Seat seat = TEAMS ? seats[blockIdx.y] : Seat{};
     const int first_row = blockIdx.y - seat.before, members = seat.before + 1 + seat.after;
     const int share = TEAMS ? seat.before : blockIdx.z, most_shares = TEAMS ? TEAM_ROWS : gridDim.z;
@@ -135,11 +135,12 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
     }
     // A member's share of the prompt is counted as if it lay just before its own pages.
     const int moved = TEAMS ? prefix_pages - prefix_pages * (share + 1) / shares : 0;
-    const int end = TEAMS ? last + 1 : (last + 1) * (share + 1) / shares;
+    // One that is over leaves its own pages alone: it may have no page for another token.
+    const int end = TEAMS ? (row.running() ? last + 1 : prefix_pages) : (last + 1) * (share + 1) / shares;
     auto page_number = [&](int index) { return index < end ? tables[row.table + index - (index < prefix_pages) * moved] : 0; };
     auto locate = [&](int index, u32 number) {
         const int left = index < prefix_pages ? row.prefix_tokens - PAGE_TOKENS * (index - moved)
-                                              : row.generated + 1 - PAGE_TOKENS * (index - prefix_pages);
+                                              : row.own_tokens + 1 - PAGE_TOKENS * (index - prefix_pages);
         return Page{page_head(pages, number, kv_head), index < end ? left : 0};
     };
 
@@ -157,13 +158,13 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected,
         const int owner = TEAMS && slot < SLOTS ? first_row + min(slot / QUERIES, members - 1) : blockIdx.y;
         const int head = slot < SLOTS ? first_head + min(slot % QUERIES, live_queries - 1) : HEADS + kv_head + (slot > SLOTS) * KV_HEADS;
         const HeadVector weights = head_weights(vectors, head);
-        const HeadVector turn = HeadVector::read(turns + (row.prefix_tokens + rows[owner].generated) * HEAD_DIM);
+        const HeadVector turn = read_cos_sin(cos_sin, row.prefix_tokens + rows[owner].own_tokens, head);
         u8* newest = page_head(pages, page_number(last), kv_head);
         await_previous_kernel();
         HeadVector vector = HeadVector::read(projected + (u64)owner * QKV_WIDTH + head * HEAD_DIM);
         prepare_head(vector, head, weights, turn, eps);
         if (INT8) spread_outliers(vector, head, vectors);
-        store_in_page(newest, row.generated % PAGE_TOKENS, vector, slot > SLOTS,
+        store_in_page(newest, row.own_tokens % PAGE_TOKENS, vector, slot > SLOTS,
                       last < end && (slot == SLOTS || slot == SLOTS + 1));
         if (slot < SLOTS) {
             UNROLL for (int side = 0; side < 2; ++side) store<8, F16>(queries[slot] + first_channel(side), vector.at + 8 * side);

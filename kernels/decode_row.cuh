@@ -3,12 +3,12 @@
 #include "prelude.cuh"
 
 struct alignas(16) DecodeRow {
-    int prefix_tokens;
-    int generated;
-    int limit;  // the row is over, or is padding, when it has generated this many
-    int table;  // where its page numbers start: the prefix's, then its own
+    int prefix_tokens;  // cached in pages that it shares, the last of which may be partly unused
+    int own_tokens;     // cached in its own pages; the token that it feeds goes after them
+    int steps_left;     // in this burst; 0 for a row that has stopped, or is padding
+    int table;          // where its page numbers start: the prefix's, then its own
 
-    DEVICE bool running() const { return generated < limit; }
+    DEVICE bool running() const { return steps_left > 0; }
 };
 
 // How many of a row's team lie before and after it. Mirrors `Seat` on the host.

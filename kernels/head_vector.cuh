@@ -42,6 +42,11 @@ struct HeadVector {
 
 DEVICE bool is_value(int head) { return head >= HEADS + KV_HEADS; }
 
+// `cos_sin` is [positions, 2, HEAD_DIM]: a row for the queries, then one for the keys. Either may be scaled.
+DEVICE HeadVector read_cos_sin(const float* cos_sin, int position, int head) {
+    return HeadVector::read(cos_sin + (2 * position + (head >= HEADS)) * HEAD_DIM);
+}
+
 // A head's norm weight or bias. `vectors` is q_norm and k_norm with QK_NORM, and the qkv bias with QKV_BIAS.
 DEVICE HeadVector head_weights(const float* vectors, int head) {
     if (!QK_NORM && !QKV_BIAS) return {};

@@ -7,29 +7,29 @@ DEVICE int own_head() { return min((int)threadIdx.x / HEAD_LANES, QKV_HEADS - 1)
 DEVICE bool has_head() { return threadIdx.x < QKV_HEADS * HEAD_LANES; }
 
 template <typename T>
-DEVICE void prepare_row(const T* projected, half* prepared, const u32* positions, const float* turns,
+DEVICE void prepare_row(const T* projected, half* prepared, const u32* positions, const float* cos_sin,
                         const float* vectors, float eps) {
     const int head = own_head();
     const u64 at = (u64)blockIdx.x * QKV_WIDTH + head * HEAD_DIM;
     HeadVector vector = HeadVector::read(projected + at);
-    const HeadVector turn = HeadVector::read(turns + positions[blockIdx.x] * HEAD_DIM);
+    const HeadVector turn = read_cos_sin(cos_sin, positions[blockIdx.x], head);
     prepare_head(vector, head, head_weights(vectors, head), turn, eps);
     if (has_head()) vector.write(prepared + at);
 }
 
-KERNEL(THREADS) rope_narrow(const half* projected, half* prepared, const u32* positions, const float* turns,
+KERNEL(THREADS) rope_narrow(const half* projected, half* prepared, const u32* positions, const float* cos_sin,
                             const float* vectors, float eps) {
-    prepare_row(projected, prepared, positions, turns, vectors, eps);
+    prepare_row(projected, prepared, positions, cos_sin, vectors, eps);
 }
 
-KERNEL(THREADS) rope_wide(const float* projected, half* prepared, const u32* positions, const float* turns,
+KERNEL(THREADS) rope_wide(const float* projected, half* prepared, const u32* positions, const float* cos_sin,
                           const float* vectors, float eps) {
-    prepare_row(projected, prepared, positions, turns, vectors, eps);
+    prepare_row(projected, prepared, positions, cos_sin, vectors, eps);
 }
 
 // Turns `gradient` from the prepared heads' into the projection's. Each block leaves its part of the gradient of
 // `vectors` in one row of `partials`.
-KERNEL(THREADS) rope_backward(const half* projected, half* gradient, const u32* positions, const float* turns,
+KERNEL(THREADS) rope_backward(const half* projected, half* gradient, const u32* positions, const float* cos_sin,
                               const float* vectors, float eps, int rows, float* partials) {
     const int head = own_head();
     const HeadVector weights = head_weights(vectors, head);
@@ -40,7 +40,7 @@ KERNEL(THREADS) rope_backward(const half* projected, half* gradient, const u32* 
         const bool changes = has_head() && !is_value(head);
         if (changes || QKV_BIAS && has_head()) slope = HeadVector::read(gradient + at);
         if (QK_NORM && changes) input = HeadVector::read(projected + at);
-        if (changes) slope.rotate(HeadVector::read(turns + positions[row] * HEAD_DIM), -1);
+        if (changes) slope.rotate(read_cos_sin(cos_sin, positions[row], head), -1);
         if (QK_NORM) {
             const float factor = rsqrtf(input.mean_product(input) + eps);
             UNROLL for (int i = 0; i < 16; ++i) {

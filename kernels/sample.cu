@@ -6,15 +6,21 @@ constexpr int RUN = 16;
 constexpr int CHUNK = RUN * THREADS;
 constexpr int CHUNKS = div_ceil(VOCAB, CHUNK);
 constexpr int STRIDE = div_ceil(VOCAB, 64) * 64;
-constexpr int BURST = 16;
 static_assert(CHUNKS <= THREADS);
 
 struct Settings {
-    float temperature;  // 0 is greedy
+    float temperature;
+    int greedy;
     int stop_count;
     u32 stop_ids[1];
 
-    DEVICE float to_log2() const { return temperature > 0 ? LOG2_E / temperature : LOG2_E; }
+    DEVICE float to_log2() const { return LOG2_E / temperature; }
+};
+
+struct alignas(16) SampleRow {
+    u64 seed;
+    int first_draw;  // tokens sampled before this burst
+    int produced;    // tokens sampled in it
 };
 
 // As `random::draw` on the host.
@@ -80,11 +86,12 @@ DEVICE int choose(const float (&weights)[N], float fraction, float& total) {
 }
 
 KERNEL(THREADS) pick_tokens(const float* logits, DecodeRow* rows, const Settings* settings, const float2* chunks,
-                            const u64* seeds, u32* tokens, uint2* sampled) {
+                            SampleRow* states, u32* tokens, uint2* sampled) {
     const DecodeRow row = rows[blockIdx.x];
-    const u64 bits = draw(seeds[blockIdx.x], row.generated);
+    const SampleRow state = states[blockIdx.x];
+    const u64 bits = draw(state.seed, state.first_draw + state.produced);
     const float to_log2 = settings->to_log2();
-    const bool greedy = settings->temperature == 0;
+    const bool greedy = settings->greedy;
     await_previous_kernel();
     if (!row.running()) return;
     logits += (u64)blockIdx.x * STRIDE;
@@ -110,10 +117,12 @@ KERNEL(THREADS) pick_tokens(const float* logits, DecodeRow* rows, const Settings
     if (threadIdx.x > 0) return;
 
     const float logprob = ((logits[token] - top) * to_log2 - log2f(total)) * LN_2;
-    sampled[blockIdx.x * BURST + row.generated % BURST] = make_uint2(token, __float_as_uint(logprob));
+    sampled[blockIdx.x * BURST + state.produced] = make_uint2(token, __float_as_uint(logprob));
     tokens[blockIdx.x] = token;
-    rows[blockIdx.x].generated = row.generated + 1;
+    states[blockIdx.x].produced = state.produced + 1;
+    rows[blockIdx.x].own_tokens = row.own_tokens + 1;
+    rows[blockIdx.x].steps_left = row.steps_left - 1;
     const u32* stop_ids = settings->stop_ids;
     for (int i = 0; i < settings->stop_count; ++i)
-        if (stop_ids[i] == token) rows[blockIdx.x].limit = row.generated + 1;
+        if (stop_ids[i] == token) rows[blockIdx.x].steps_left = 0;
 }

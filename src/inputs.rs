@@ -76,7 +76,7 @@ impl<'r> Inputs<'r> {
         let (rollout, config) = (&self.recipe.rollout, &self.model.config);
         let mut warnings = self.recipe.warnings();
         let longest = self.longest_prompt() + rollout.max_tokens;
-        if let Some(limit) = self.model.max_positions.filter(|&limit| longest > limit) {
+        if let Some(limit) = config.max_positions.filter(|&limit| longest > limit) {
             warnings.push(format!(
                 "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
             ));

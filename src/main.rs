@@ -19,6 +19,7 @@ mod report;
 mod reward;
 mod rollout;
 mod run;
+mod sequence;
 mod tensorboard;
 #[cfg(test)]
 #[path = "../tests/common/tiny_model.rs"]

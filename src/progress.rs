@@ -8,7 +8,7 @@ use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::interrupt::Interrupt;
-use crate::train::Metrics;
+use crate::train::{Metrics, Observer};
 use crate::{console, rollout};
 
 pub struct Progress {
@@ -30,18 +30,6 @@ impl Progress {
     /// Leaves what came before out of the estimate of the time left.
     pub fn restart_clock(&self) {
         self.start.set((Instant::now(), self.bar.position()));
-    }
-
-    pub fn begin(&self, stage: &'static str) {
-        self.stage.set((stage, Instant::now()));
-        self.bar.set_message(stage);
-    }
-
-    /// The stage is at `done` of `total`, and has handled `tokens`.
-    pub fn advance(&self, tokens: usize, done: usize, total: usize) {
-        let (stage, since) = self.stage.get();
-        let rate = tokens as f64 / since.elapsed().as_secs_f64();
-        self.bar.set_message(format!("{stage} {}%, {rate:.0} tokens/s", 100 * done / total.max(1)));
     }
 
     /// Begins a stage of decoding, which a signal cancels.
@@ -69,6 +57,19 @@ impl Progress {
 
     pub fn warn(&self, text: impl Display) {
         self.bar.suspend(|| console::warn(text));
+    }
+}
+
+impl Observer for Progress {
+    fn begin(&self, stage: &'static str) {
+        self.stage.set((stage, Instant::now()));
+        self.bar.set_message(stage);
+    }
+
+    fn advance(&self, tokens: usize, done: usize, total: usize) {
+        let (stage, since) = self.stage.get();
+        let rate = tokens as f64 / since.elapsed().as_secs_f64();
+        self.bar.set_message(format!("{stage} {}%, {rate:.0} tokens/s", 100 * done / total.max(1)));
     }
 }
 

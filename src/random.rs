@@ -8,6 +8,21 @@ pub fn draw(seed: u64, index: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
+/// The independent uses of a recipe's seed. Runs depend on their order.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Order,
+    Answers,
+    Adapter,
+    TracePrompts,
+}
+
+impl Stream {
+    pub fn seed(self, recipe_seed: u64) -> u64 {
+        draw(recipe_seed, self as u64)
+    }
+}
+
 /// The top 24 bits as a number in [0, 1).
 pub fn unit(bits: u64) -> f32 {
     (bits >> 40) as f32 / (1 << 24) as f32

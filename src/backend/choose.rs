@@ -2,13 +2,47 @@
 
 use anyhow::Result;
 use indicatif::HumanBytes;
+use serde::{Deserialize, Serialize};
 
 use super::cpu::Cpu;
 use super::cuda::Cuda;
 use super::{Device, MemoryPlan, Planned, Setup};
 use crate::console;
 use crate::error::bad_input;
-use crate::recipe::DeviceChoice;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum DeviceChoice {
+    /// The first card, or the CPU where there is none.
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+impl TryFrom<String> for DeviceChoice {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
+                .ok_or_else(|| format!("unknown device `{name}`, expected auto, cpu, cuda or cuda:N")),
+        }
+    }
+}
+
+impl From<DeviceChoice> for String {
+    fn from(choice: DeviceChoice) -> Self {
+        match choice {
+            DeviceChoice::Auto => "auto".into(),
+            DeviceChoice::Cpu => "cpu".into(),
+            DeviceChoice::Cuda(0) => "cuda".into(),
+            DeviceChoice::Cuda(ordinal) => format!("cuda:{ordinal}"),
+        }
+    }
+}
 
 pub fn open(choice: DeviceChoice) -> Result<Box<dyn Device>> {
     match choice {

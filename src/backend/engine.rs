@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 
-/// Tokens in one KV page, and the most steps in one burst: a running answer takes one new page a burst.
+/// Tokens in one KV page.
 pub const PAGE_TOKENS: usize = 16;
+/// The most decode steps that the device takes before the host looks in.
+pub const BURST_STEPS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -11,32 +13,57 @@ pub struct Capacity {
     pub pages: usize,
     /// The most rows in one `decode` call.
     pub batch: usize,
-    /// The most tokens in one `prefill` call; never less than the longest prompt.
-    pub prefill_tokens: usize,
+    /// The most tokens in one `append` call; never less than the longest prompt.
+    pub append_tokens: usize,
 }
 
-/// A prompt without its last token, stored once for all its answers. Each answer feeds that last token itself.
-#[derive(Clone, Copy, Debug)]
-pub struct Prefix<'a> {
-    pub tokens: &'a [u32],
-    /// `tokens.len().div_ceil(PAGE_TOKENS)` pages. Answers leave the rest of the last one unused.
+/// The keys and values of `tokens` tokens, from the start of the first page on.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Paged<'a> {
+    pub tokens: usize,
     pub pages: &'a [u32],
 }
 
-/// One running answer at the start of a burst.
+/// What a sequence has cached.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KvCache<'a> {
+    /// Shared with other sequences and only read. It has no spare page, and the rest of its last stays unused.
+    pub prefix: Paged<'a>,
+    /// What follows. Its pages also have room for all that the call adds.
+    pub own: Paged<'a>,
+}
+
+impl KvCache<'_> {
+    /// Also the position of the next token.
+    pub fn tokens(&self) -> usize {
+        self.prefix.tokens + self.own.tokens
+    }
+
+    /// The same cache, `tokens` tokens later.
+    pub fn advanced(mut self, tokens: usize) -> Self {
+        self.own.tokens += tokens;
+        self
+    }
+}
+
+/// Tokens that are given, not sampled. With an empty cache this is a prefill.
+#[derive(Clone, Copy, Debug)]
+pub struct Append<'a> {
+    pub cache: KvCache<'a>,
+    pub tokens: &'a [u32],
+}
+
+/// One running sequence at the start of a burst.
 #[derive(Clone, Copy, Debug)]
 pub struct Row<'a> {
-    pub prefix: Prefix<'a>,
-    /// The token to feed: the prompt's last, or the answer's newest.
+    pub cache: KvCache<'a>,
+    /// The sequence's newest token, which is not cached yet.
     pub token: u32,
-    /// Tokens generated so far, a multiple of `PAGE_TOKENS`. `token` takes position `prefix.tokens.len() + generated`.
-    pub generated: usize,
-    /// The answer's own pages, `generated / PAGE_TOKENS + 1` of them.
-    pub pages: &'a [u32],
-    /// The row ends when it has generated this many tokens, or a stop id.
-    pub limit: usize,
-    /// Token number `n` of the answer is sampled with `random::draw(seed, n)`.
+    /// The most tokens to sample, from 1 to `BURST_STEPS`. A stop id ends the row sooner.
+    pub steps: usize,
     pub seed: u64,
+    /// Tokens that the sequence has sampled so far. The next takes `random::draw(seed, sampled)`.
+    pub sampled: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +71,17 @@ pub struct Sampling<'a> {
     /// 0 is greedy, with log-probs at temperature 1.
     pub temperature: f32,
     pub stop_ids: &'a [u32],
+}
+
+impl Sampling<'_> {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+
+    /// The temperature at which log-probs are taken.
+    pub fn softmax_temperature(&self) -> f32 {
+        if self.is_greedy() { 1.0 } else { self.temperature }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,19 +92,19 @@ pub struct Sampled {
 
 #[derive(Clone, Debug, Default)]
 pub struct Burst {
-    /// For each row, up to `PAGE_TOKENS` new tokens. A stop id is included, and is the last.
+    /// Each row's new tokens. A stop id is included, and is the last. The cache grows by as many.
     pub rows: Vec<Vec<Sampled>>,
     pub graph_replays: usize,
     pub eager_steps: usize,
 }
 
-/// KV pages share memory with the learner: any `Learner` call voids them, and any `Engine` call voids gradients.
+/// The engine's turn on the arena. KV pages keep their contents for as long as it lives.
 pub trait Engine {
     fn capacity(&self) -> Capacity;
 
-    /// Fills the prefixes' pages. None is empty.
-    fn prefill(&mut self, prefixes: &[Prefix<'_>]) -> Result<()>;
+    /// Adds tokens to their sequences' caches. No list of tokens is empty.
+    fn append(&mut self, appends: &[Append<'_>]) -> Result<()>;
 
-    /// Runs `PAGE_TOKENS` decode steps, or fewer if every row's limit comes first.
+    /// Samples until each row has taken its steps or stopped.
     fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst>;
 }

@@ -2,30 +2,27 @@
 
 use anyhow::Result;
 
-/// A prompt with some of its answers. It packs into `prompt.len() - 1` rows, and one more for each answer token.
-#[derive(Clone, Debug)]
-pub struct PackedGroup<'a> {
-    pub prompt: &'a [u32],
-    /// None is empty.
-    pub answers: Vec<&'a [u32]>,
-}
+use super::Packed;
 
+/// The weights that take a log-prob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    /// The current weights, keeping what `backward` needs.
-    Train,
-    /// The current weights, with the same bits as `Train`, keeping nothing.
-    Score,
+pub enum Scorer {
+    /// The current weights.
+    Policy,
     /// The starting weights. Needs `Training::reference`.
     Reference,
 }
 
-/// One value for each answer token, in the order of groups, answers and tokens.
+/// One value for each of `Packed::targets`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scores {
     pub logprobs: Vec<f32>,
     pub entropies: Vec<f32>,
 }
+
+/// Adds to the gradient, given the loss's gradient by each log-prob. It holds its forward pass's activations, so the
+/// learner can do nothing else until it is called or dropped.
+pub type Backward<'a> = Box<dyn FnOnce(&[f32]) -> Result<()> + 'a>;
 
 /// One AdamW update, as in PyTorch. Vectors do not decay.
 #[derive(Clone, Copy, Debug)]
@@ -40,33 +37,19 @@ pub struct AdamStep {
     pub gradient_scale: f64,
 }
 
-/// The f32 arrays that a checkpoint holds, each laid out as `Setup::trained_layout`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StatePart {
-    Weights,
-    FirstMoment,
-    SecondMoment,
-}
-
+/// The learner's turn on the arena. Its gradient starts at zero, and is gone when it is dropped.
+///
 /// Every call returns when the device has finished, so that the host's clock times each stage.
 pub trait Learner {
-    /// Log-probs at `temperature` of a micro-batch of at most `MemoryPlan::micro_batch_tokens` rows.
-    fn forward(&mut self, batch: &[PackedGroup<'_>], pass: Pass, temperature: f32) -> Result<Scores>;
+    /// Log-probs at `temperature` of at most `MemoryPlan::micro_batch_tokens` rows.
+    fn score(&mut self, scorer: Scorer, batch: &Packed, temperature: f32) -> Result<Scores>;
 
-    /// Adds to the gradient, given the loss's derivative by each log-prob of the `Pass::Train` just before.
-    fn backward(&mut self, derivatives: &[f32]) -> Result<()>;
+    /// The same bits as the policy's `score`, with the backward pass that belongs to them.
+    fn forward<'a>(&'a mut self, batch: &'a Packed, temperature: f32) -> Result<(Scores, Backward<'a>)>;
 
-    /// The norm of the gradient so far: 0 before any `backward`, and possibly not finite.
+    /// Possibly not finite.
     fn gradient_norm(&mut self) -> Result<f64>;
 
-    /// Applies the gradient, even a zero one, and clears it. `None` only clears it.
-    fn apply_gradient(&mut self, step: Option<AdamStep>) -> Result<()>;
-
-    /// Brings the weights that the engine and `forward` read up to date, after `apply_gradient` or `write_state`.
-    fn update_weights(&mut self) -> Result<()>;
-
-    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()>;
-
-    /// Overwrites `part` from element `offset` on.
-    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()>;
+    /// Changes the f32 weights, even by a zero gradient. `Backend::update_weights` then publishes them.
+    fn apply_gradient(self: Box<Self>, step: AdamStep) -> Result<()>;
 }

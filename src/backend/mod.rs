@@ -1,26 +1,55 @@
 //! The only part of the program that knows the device.
 
 mod choose;
+#[cfg(test)]
+mod contract;
 pub mod cpu;
 pub mod cuda;
 mod engine;
 mod learner;
+mod packing;
 mod setup;
 
 use anyhow::Result;
 
-pub use choose::{open, open_beside, plan_aloud};
-pub use engine::{Burst, Capacity, Engine, PAGE_TOKENS, Prefix, Row, Sampled, Sampling};
-pub use learner::{AdamStep, Learner, PackedGroup, Pass, Scores, StatePart};
+pub use choose::{DeviceChoice, open, open_beside, plan_aloud};
+pub use engine::{Append, BURST_STEPS, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampled, Sampling};
+pub use learner::{AdamStep, Backward, Learner, Scorer, Scores};
+pub use packing::{Packed, Segment, SharedPrompt};
 pub use setup::{KvFormat, Lora, MemoryLimits, MemoryPlan, Precision, Setup, Training, Workload};
 
 use crate::model::WeightSource;
 
-/// An engine and a learner that take turns on one device.
-pub trait Backend: Engine + Learner {
+/// A model on a device. KV pages, activations and the gradient share one arena, so whoever uses it borrows the whole
+/// back end: nothing can run between two calls that rely on its contents.
+pub trait Backend {
+    fn engine(&mut self) -> Box<dyn Engine + '_>;
+
+    /// Fails if the back end was built without `Setup::training`, as the calls below do.
+    fn learner(&mut self) -> Result<Box<dyn Learner + '_>>;
+
+    /// Brings the weights that the engine and the learner read up to date, after `apply_gradient` or `write_state`.
+    fn update_weights(&mut self) -> Result<()>;
+
+    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()>;
+
+    /// Overwrites `part` from element `offset` on.
+    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()>;
+
     /// The most device memory held so far, where the device can tell.
     fn peak_memory_bytes(&self) -> Option<u64>;
 }
+
+/// The f32 arrays that a checkpoint holds, each laid out as `Setup::trained_layout`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePart {
+    Weights,
+    FirstMoment,
+    SecondMoment,
+}
+
+const ONLY_EVALUATES: &str = "this back end was built for evaluation only";
+const NO_REFERENCE: &str = "the starting weights were not kept";
 
 /// A device that has been found, with nothing loaded on it yet.
 pub trait Device {

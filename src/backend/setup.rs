@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Config, Layout};
+use crate::model::{Config, Layout, Role};
 use crate::quant::Format;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,11 +28,17 @@ pub struct Lora {
     pub alpha: f32,
 }
 
+impl Lora {
+    pub fn scale(self) -> f32 {
+        self.alpha / self.rank as f32
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Training {
     /// The learner runs on the engine's dequantized weights, and passes gradients straight through.
     pub matched: bool,
-    /// Keeps the starting weights for `Pass::Reference`.
+    /// Keeps the starting weights for `Scorer::Reference`.
     pub reference: bool,
     pub lora: Option<Lora>,
 }
@@ -85,6 +91,11 @@ pub struct Setup {
 impl Setup {
     pub fn lora(&self) -> Option<Lora> {
         self.training.and_then(|training| training.lora)
+    }
+
+    /// The format of one of the model's matrices in the engine.
+    pub fn format_of(&self, role: Role) -> Format {
+        if role == Role::Vocabulary { self.weights.for_vocabulary() } else { self.weights }
     }
 
     /// The tensors that training changes.

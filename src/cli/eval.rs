@@ -46,12 +46,13 @@ impl Eval {
         let (mut inputs, device) = (inputs?, device?);
         let setup = Setup { training: None, ..inputs.setup() };
         let plan = backend::plan_aloud(&*device, &setup)?;
-        let mut engine = match &trained {
+        let mut backend = match &trained {
             Some(trained) => device.load(&setup, plan, &*trained.weights(&inputs.model)?)?,
             None => device.load(&setup, plan, &inputs.model)?,
         };
         let progress = Progress::new(0, 0);
-        let evaluation = evaluate(&mut *engine, inputs.evaluation_set(), &mut progress.watch("eval", interrupt))?;
+        let evaluation =
+            evaluate(&mut *backend.engine(), inputs.evaluation_set(), &mut progress.watch("eval", interrupt))?;
         drop(progress);
         console::result(serde_json::to_string(&evaluation)?)
     }

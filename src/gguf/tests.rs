@@ -95,7 +95,10 @@ fn other_rows_take_a_type_that_stays_near_the_engines_values() {
     ] {
         let export = Export::of(&TinyModel::qwen3().byte_level().with("intermediate_size", inner), format);
         let layout = Layout::model(&export.model.config);
-        let wanted = export.engine_values(layout.find("model.layers.1.mlp.down_proj.weight").unwrap(), format);
+        let wanted = export.engine_values(
+            layout.tensors.iter().find(|spec| spec.name == "model.layers.1.mlp.down_proj.weight").unwrap(),
+            format,
+        );
         let (found_type, found) = export.tensor("blk.1.ffn_down.weight");
         assert_eq!((found_type, found.len()), (ggml_type, wanted.len()));
         assert!(found.iter().zip(wanted).all(|(found, wanted)| (found - wanted).abs() <= tolerance), "{format}");
@@ -113,7 +116,9 @@ fn llama_gets_paired_rows_its_own_head_and_rope_divisors() {
     let tiny = TinyModel::llama().byte_level().with("tie_word_embeddings", false).with("rope_scaling", scaling);
     let export = Export::of(&tiny, Format::Native);
     let layout = Layout::model(&export.model.config);
-    let stored = |name: &str| export.engine_values(layout.find(name).unwrap(), Format::Native);
+    let stored = |name: &str| {
+        export.engine_values(layout.tensors.iter().find(|spec| spec.name == name).unwrap(), Format::Native)
+    };
     let (ours, (_, theirs)) = (stored("model.layers.0.self_attn.q_proj.weight"), export.tensor("blk.0.attn_q.weight"));
     for (their_row, our_row) in [(0, 0), (1, 32), (2, 1), (63, 63), (65, 96)] {
         assert_eq!(theirs[their_row * 192..][..192], ours[our_row * 192..][..192]);

@@ -7,14 +7,11 @@ use serde::Deserialize;
 
 use super::json::JsonFile;
 use super::shards::Shards;
-use super::{Config, Rope, Stored, TensorSpec, Tokenizer, WeightSource};
+use super::{Config, Stored, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
     pub folder: PathBuf,
     pub config: Config,
-    pub rope: Rope,
-    /// The longest text that the model was made for, where its config says.
-    pub max_positions: Option<usize>,
     pub tokenizer: Tokenizer,
     /// Every id that the config, the generation config or the tokenizer calls an end, ascending.
     pub stop_ids: Vec<u32>,
@@ -46,8 +43,7 @@ impl Model {
         stop_ids.retain(|&id| (id as usize) < config.vocab);
         stop_ids.sort_unstable();
         stop_ids.dedup();
-        let (rope, max_positions) = (Rope::parse(&config_file)?, config_file.get("max_position_embeddings")?);
-        Ok(Self { folder: folder.into(), config, rope, max_positions, tokenizer, stop_ids, shards })
+        Ok(Self { folder: folder.into(), config, tokenizer, stop_ids, shards })
     }
 
     /// A hash of every weight. It reads them all, on all cores.

@@ -26,6 +26,11 @@ impl JsonFile {
         if path.exists() { Self::read(path) } else { Ok(Self { path: path.into(), keys: Map::new() }) }
     }
 
+    #[cfg(test)]
+    pub fn of(object: Value) -> Self {
+        Self { path: "config.json".into(), keys: serde_json::from_value(object).unwrap() }
+    }
+
     /// Dots reach nested keys, and `null` counts as unset.
     pub fn value(&self, key: &str) -> Option<&Value> {
         let mut parts = key.split('.');

@@ -2,30 +2,25 @@
 
 use std::ops::Range;
 
-use super::Config;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// The embedding, or an untied head.
-    Vocabulary,
-    /// One of a layer's seven matrices.
-    Projection,
-    /// A norm's weight or a bias: it neither decays nor is quantized.
-    Vector,
-    /// One of LoRA's two factors.
-    Adapter,
-}
+use super::{Config, Key, Role, TensorKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorSpec {
     /// As in a Hugging Face folder.
     pub name: String,
-    pub shape: Vec<usize>,
+    /// For one of LoRA's factors, `kind` and `layer` are those of the matrix that it adapts.
+    pub kind: TensorKind,
+    pub layer: Option<usize>,
     pub role: Role,
+    pub shape: Vec<usize>,
     pub offset: usize,
 }
 
 impl TensorSpec {
+    pub fn key(&self) -> Key {
+        Key { layer: self.layer, param: self.kind.param() }
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -35,8 +30,38 @@ impl TensorSpec {
     }
 }
 
-/// Matrices come first, then vectors. A layer's q, k and v are adjacent, as are gate and up and the three biases, so
-/// each set is also one wider tensor. A tied head is not listed.
+/// The adjacent tensors of one key, which are also one taller tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Joined<'a> {
+    pub tensors: &'a [TensorSpec],
+}
+
+impl Joined<'_> {
+    pub fn key(self) -> Key {
+        self.tensors[0].key()
+    }
+
+    pub fn role(self) -> Role {
+        self.tensors[0].role
+    }
+
+    pub fn rows(self) -> usize {
+        self.tensors.iter().map(|tensor| tensor.shape[0]).sum()
+    }
+
+    /// 1 for a vector.
+    pub fn columns(self) -> usize {
+        self.tensors[0].shape[1..].iter().product()
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.tensors[0].offset..self.tensors[0].offset + self.rows() * self.columns()
+    }
+}
+
+/// Matrices come first, then vectors. A tied head is not listed.
+///
+/// A weight's offset decides how it is rounded to 16 bits, so the order of a released family's tensors never changes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout {
     pub tensors: Vec<TensorSpec>,
@@ -44,41 +69,21 @@ pub struct Layout {
 
 impl Layout {
     pub fn model(config: &Config) -> Self {
-        let (hidden, inner, q, kv) = (config.hidden, config.intermediate, config.q_width(), config.kv_width());
-        let mut layout = Self::default();
-        layout.push("model.embed_tokens.weight".into(), &[config.vocab, hidden], Role::Vocabulary);
+        let mut tensors = vec![(None, TensorKind::Embedding, vec![config.vocab, config.hidden])];
         if !config.tied {
-            layout.push("lm_head.weight".into(), &[config.vocab, hidden], Role::Vocabulary);
+            tensors.push((None, TensorKind::Head, vec![config.vocab, config.hidden]));
         }
-        for layer in 0..config.layers {
-            for (name, shape) in [
-                ("self_attn.q_proj", [q, hidden]),
-                ("self_attn.k_proj", [kv, hidden]),
-                ("self_attn.v_proj", [kv, hidden]),
-                ("self_attn.o_proj", [hidden, q]),
-                ("mlp.gate_proj", [inner, hidden]),
-                ("mlp.up_proj", [inner, hidden]),
-                ("mlp.down_proj", [hidden, inner]),
-            ] {
-                layout.push(format!("model.layers.{layer}.{name}.weight"), &shape, Role::Projection);
-            }
+        for (index, layer) in config.layers.iter().enumerate() {
+            tensors.extend(layer.tensors(config.hidden).into_iter().map(|(kind, shape)| (Some(index), kind, shape)));
         }
-        for layer in 0..config.layers {
-            for (name, length, present) in [
-                ("input_layernorm.weight", hidden, true),
-                ("post_attention_layernorm.weight", hidden, true),
-                ("self_attn.q_norm.weight", config.head_dim, config.has_qk_norm()),
-                ("self_attn.k_norm.weight", config.head_dim, config.has_qk_norm()),
-                ("self_attn.q_proj.bias", q, config.has_qkv_bias()),
-                ("self_attn.k_proj.bias", kv, config.has_qkv_bias()),
-                ("self_attn.v_proj.bias", kv, config.has_qkv_bias()),
-            ] {
-                if present {
-                    layout.push(format!("model.layers.{layer}.{name}"), &[length], Role::Vector);
-                }
-            }
+        tensors.push((None, TensorKind::FinalNorm, vec![config.hidden]));
+        tensors.sort_by_key(|(_, kind, _)| kind.role() == Role::Vector);
+
+        let mut layout = Self::default();
+        for (layer, kind, shape) in tensors {
+            let (name, offset) = (kind.hub_name(layer), layout.elements());
+            layout.tensors.push(TensorSpec { name, kind, layer, role: kind.role(), shape, offset });
         }
-        layout.push("model.norm.weight".into(), &[hidden], Role::Vector);
         layout
     }
 
@@ -86,15 +91,13 @@ impl Layout {
     pub fn adapter(config: &Config, rank: usize) -> Self {
         let mut layout = Self::default();
         for matrix in Self::model(config).tensors.iter().filter(|tensor| tensor.role == Role::Projection) {
-            let stem = matrix.name.trim_end_matches(".weight");
-            layout.push(format!("{stem}.lora_A.weight"), &[rank, matrix.shape[1]], Role::Adapter);
-            layout.push(format!("{stem}.lora_B.weight"), &[matrix.shape[0], rank], Role::Adapter);
+            let module = matrix.name.trim_end_matches(".weight");
+            for (factor, shape) in [("lora_A", vec![rank, matrix.shape[1]]), ("lora_B", vec![matrix.shape[0], rank])] {
+                let (name, offset) = (format!("{module}.{factor}.weight"), layout.elements());
+                layout.tensors.push(TensorSpec { name, role: Role::Adapter, shape, offset, ..matrix.clone() });
+            }
         }
         layout
-    }
-
-    fn push(&mut self, name: String, shape: &[usize], role: Role) {
-        self.tensors.push(TensorSpec { name, shape: shape.to_vec(), role, offset: self.elements() });
     }
 
     pub fn elements(&self) -> usize {
@@ -106,7 +109,18 @@ impl Layout {
         self.tensors.iter().find(|tensor| tensor.role == Role::Vector).map_or(self.elements(), |tensor| tensor.offset)
     }
 
-    pub fn find(&self, name: &str) -> Option<&TensorSpec> {
-        self.tensors.iter().find(|tensor| tensor.name == name)
+    /// A model's parameters, in order.
+    pub fn parameters(&self) -> impl Iterator<Item = Joined<'_>> {
+        self.tensors.chunk_by(|left, right| left.key() == right.key()).map(|tensors| Joined { tensors })
+    }
+
+    pub fn parameter(&self, key: Key) -> Option<Joined<'_>> {
+        self.parameters().find(|parameter| parameter.key() == key)
+    }
+
+    /// In an adapter's layout, `lora_A` and `lora_B` of one of the model's tensors.
+    pub fn factors(&self, of: &TensorSpec) -> Option<&[TensorSpec; 2]> {
+        let adapts = |a: &TensorSpec| a.role == Role::Adapter && a.kind == of.kind && a.layer == of.layer;
+        self.tensors.as_chunks().0.iter().find(|[a, _]| adapts(a))
     }
 }

@@ -2,25 +2,33 @@
 
 mod chat;
 mod config;
+mod family;
 mod folder;
 mod json;
+mod layer;
 mod layout;
 mod lora;
 mod rope;
+mod rotary;
 mod save;
 mod shards;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 mod weights;
 
 pub use chat::Message;
-pub use config::{Config, Family};
+pub use config::Config;
+pub use family::Family;
 pub use folder::Model;
 pub use json::JsonFile;
-pub use layout::{Layout, Role, TensorSpec};
+pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
+pub use layout::{Joined, Layout, TensorSpec};
 pub use lora::merge_lora;
 pub use rope::Rope;
+pub use rotary::Rotary;
 pub use save::write_safetensors;
+pub use tensors::{Key, Param, Role, TensorKind};
 pub use tokenizer::Tokenizer;
 pub use weights::{RandomWeights, Stored, StoredType, WeightSource};

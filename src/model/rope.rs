@@ -21,7 +21,7 @@ struct Llama3Scaling {
 }
 
 impl Rope {
-    pub(super) fn parse(file: &JsonFile) -> Result<Self> {
+    pub(super) fn parse(file: &JsonFile, default_theta: f64) -> Result<Self> {
         let table = if file.value("rope_scaling").is_some() { "rope_scaling" } else { "rope_parameters" };
         let inner = |key: &str| format!("{table}.{key}");
         let first_set = |keys: &[String]| keys.iter().find(|key| file.value(key).is_some()).cloned();
@@ -30,7 +30,7 @@ impl Rope {
             _ => Err(file.refuse(&key, "it must be above 0")),
         };
         let theta_keys = [inner("rope_theta"), "rope_parameters.rope_theta".into(), "rope_theta".into()];
-        let theta = first_set(&theta_keys).map_or(Ok(10_000.0), positive)?;
+        let theta = first_set(&theta_keys).map_or(Ok(default_theta), positive)?;
         let type_key = first_set(&[inner("rope_type"), inner("type")]).unwrap_or_else(|| inner("rope_type"));
         let scaling = match file.get::<String>(&type_key)?.as_deref() {
             None | Some("default") => None,

@@ -80,7 +80,10 @@ fn both_spellings_of_rope_agree_and_llama3_scaling_matches_transformers() {
     let config = Folder::new(&older).open().config;
     assert_eq!(config, Folder::new(&newer.with("dtype", "bfloat16")).open().config);
     for (pair, expected) in [(1, 0.663_601_3), (16, 4.295_567e-4), (31, 9.418_307e-8)] {
-        assert!((config.rope_frequencies[pair] / expected - 1.0).abs() < 1e-6, "{pair}");
+        assert!(
+            (config.layers[0].attention().unwrap().rotary.rope.frequencies(64)[pair] / expected - 1.0).abs() < 1e-6,
+            "{pair}"
+        );
     }
 }
 

@@ -10,5 +10,5 @@ mod tests;
 mod validate;
 
 pub use builtin::Builtin;
-pub use settings::{DeviceChoice, LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
+pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
 pub use source::Source;

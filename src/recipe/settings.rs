@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{KvFormat, Lora, MemoryLimits, Precision, Setup, Training, Workload};
+use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, StoredType};
 use crate::quant::Format;
@@ -85,40 +85,6 @@ impl Recipe {
             },
             memory: self.memory,
             earlier_plan: None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum DeviceChoice {
-    /// The first card, or the CPU where there is none.
-    Auto,
-    Cpu,
-    Cuda(usize),
-}
-
-impl TryFrom<String> for DeviceChoice {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        match name.as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| format!("unknown device `{name}`, expected auto, cpu, cuda or cuda:N")),
-        }
-    }
-}
-
-impl From<DeviceChoice> for String {
-    fn from(choice: DeviceChoice) -> Self {
-        match choice {
-            DeviceChoice::Auto => "auto".into(),
-            DeviceChoice::Cpu => "cpu".into(),
-            DeviceChoice::Cuda(0) => "cuda".into(),
-            DeviceChoice::Cuda(ordinal) => format!("cuda:{ordinal}"),
         }
     }
 }

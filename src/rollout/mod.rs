@@ -6,10 +6,13 @@ mod stop;
 #[cfg(test)]
 mod tests;
 
+use std::ops::AddAssign;
+
 use anyhow::Result;
 
 use crate::backend::Engine;
-use scheduler::Scheduler;
+use crate::sequence::Sequence;
+pub use scheduler::Scheduler;
 pub use stop::StopStrings;
 
 /// One prompt, and an answer to it for each seed.
@@ -33,20 +36,40 @@ pub struct Options<'a> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Answer {
     /// With the stop id, or the token that completed a stop string.
-    pub tokens: Vec<u32>,
-    pub logprobs: Vec<f32>,
+    pub sequence: Sequence,
     /// It reached `max_tokens` without stopping.
     pub truncated: bool,
+}
+
+/// All answers to one request, in the order of its seeds.
+#[derive(Debug)]
+pub struct Finished {
+    pub request: usize,
+    pub answers: Vec<Answer>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Rollout {
     /// In the order of requests and seeds.
     pub groups: Vec<Vec<Answer>>,
+    pub decoding: Decoding,
+}
+
+/// How the engine was used.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Decoding {
     pub graph_replays: usize,
     pub eager_steps: usize,
     /// Some answers had to wait for KV pages, so a larger pool would have been quicker.
     pub queued: bool,
+}
+
+impl AddAssign for Decoding {
+    fn add_assign(&mut self, other: Self) {
+        self.graph_replays += other.graph_replays;
+        self.eager_steps += other.eager_steps;
+        self.queued |= other.queued;
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,11 +87,13 @@ pub fn generate(
     options: &Options<'_>,
     watch: &mut dyn FnMut(Progress) -> Result<()>,
 ) -> Result<Rollout> {
-    let mut scheduler = Scheduler::new(engine.capacity(), requests, options)?;
+    let mut scheduler = Scheduler::new(engine, requests, options)?;
+    let mut groups = vec![Vec::new(); requests.len()];
     while !scheduler.is_done() {
-        scheduler.admit(engine)?;
-        scheduler.decode(engine)?;
+        for Finished { request, answers } in scheduler.advance()? {
+            groups[request] = answers;
+        }
         watch(scheduler.progress)?;
     }
-    Ok(scheduler.rollout)
+    Ok(Rollout { groups, decoding: scheduler.decoding })
 }

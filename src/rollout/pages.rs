@@ -1,5 +1,10 @@
 //! The pool of KV pages, and how many of them the running answers may yet need.
 
+use crate::backend::{BURST_STEPS, PAGE_TOKENS};
+
+// `Demand` counts on a running answer taking exactly one new page a burst.
+const _: () = assert!(BURST_STEPS == PAGE_TOKENS);
+
 pub struct Pool {
     free: Vec<u32>,
     /// Pages from this one on were never handed out, so that a large pool costs nothing to set up.

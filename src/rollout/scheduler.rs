@@ -6,10 +6,12 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::pages::{Demand, Pool};
-use super::{Answer, Options, Progress, Request, Rollout};
-use crate::backend::{Capacity, Engine, PAGE_TOKENS, Prefix, Row, Sampling};
+use super::{Answer, Decoding, Finished, Options, Progress, Request};
+use crate::backend::{Append, BURST_STEPS, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampling};
+use crate::sequence::Sequence;
 
 pub struct Scheduler<'a> {
+    engine: &'a mut dyn Engine,
     capacity: Capacity,
     options: &'a Options<'a>,
     pool: Pool,
@@ -19,7 +21,7 @@ pub struct Scheduler<'a> {
     /// In the order of admission, which keeps a group's rows adjacent.
     running: Vec<Running>,
     pub progress: Progress,
-    pub rollout: Rollout,
+    pub decoding: Decoding,
 }
 
 struct Group<'a> {
@@ -27,21 +29,24 @@ struct Group<'a> {
     prefix_pages: Vec<u32>,
     admitted: usize,
     finished: usize,
+    answers: Vec<Answer>,
 }
 
 struct Running {
     group: usize,
     /// Which of the group's answers it is.
     index: usize,
+    /// It ends when it has sampled this many tokens.
     limit: usize,
     pages: Vec<u32>,
-    answer: Answer,
+    sequence: Sequence,
     stopped: bool,
 }
 
 impl Group<'_> {
-    fn prefix(&self) -> Prefix<'_> {
-        Prefix { tokens: &self.request.prompt[..self.request.prompt.len() - 1], pages: &self.prefix_pages }
+    /// The prompt without its last token, cached once for all its answers. Each of them feeds that token itself.
+    fn prefix(&self) -> &[u32] {
+        &self.request.prompt[..self.request.prompt.len() - 1]
     }
 
     fn waiting(&self) -> usize {
@@ -50,25 +55,28 @@ impl Group<'_> {
 
     /// The pages that admitting one more answer takes for the prefix.
     fn missing_pages(&self) -> usize {
-        self.prefix().tokens.len().div_ceil(PAGE_TOKENS) - self.prefix_pages.len()
+        self.prefix().len().div_ceil(PAGE_TOKENS) - self.prefix_pages.len()
     }
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(capacity: Capacity, requests: &'a [Request<'a>], options: &'a Options<'a>) -> Result<Self> {
+    pub fn new(engine: &'a mut dyn Engine, requests: &'a [Request<'a>], options: &'a Options<'a>) -> Result<Self> {
         ensure!(requests.iter().all(|request| !request.prompt.is_empty()), "a prompt has no tokens");
-        let new_group = |request| Group { request, prefix_pages: Vec::new(), admitted: 0, finished: 0 };
-        let unanswered = requests.iter().map(|request| vec![Answer::default(); request.seeds.len()]);
+        let new_group = |request: &'a Request<'a>| {
+            let answers = vec![Answer::default(); request.seeds.len()];
+            Group { request, prefix_pages: Vec::new(), admitted: 0, finished: 0, answers }
+        };
         let answers = requests.iter().map(|request| request.seeds.len()).sum();
         Ok(Self {
-            capacity,
+            capacity: engine.capacity(),
+            engine,
             options,
             pool: Pool::new(),
             groups: requests.iter().map(new_group).collect(),
             next_group: 0,
             running: Vec::new(),
             progress: Progress { answers, ..Progress::default() },
-            rollout: Rollout { groups: unanswered.collect(), ..Rollout::default() },
+            decoding: Decoding::default(),
         })
     }
 
@@ -76,8 +84,16 @@ impl<'a> Scheduler<'a> {
         self.progress.finished == self.progress.answers
     }
 
+    /// Runs one burst, and returns the groups whose last answer ended in it.
+    pub fn advance(&mut self) -> Result<Vec<Finished>> {
+        self.admit()?;
+        self.decode()?;
+        self.cut_at_stop_strings()?;
+        Ok(self.retire())
+    }
+
     /// Starts the answers that fit, and prefills the prompts that are new among them.
-    pub fn admit(&mut self, engine: &mut dyn Engine) -> Result<()> {
+    fn admit(&mut self) -> Result<()> {
         if self.next_group == self.groups.len() || self.running.len() == self.capacity.batch {
             return Ok(());
         }
@@ -87,7 +103,7 @@ impl<'a> Scheduler<'a> {
             let wanted = group.waiting().min(self.capacity.batch - self.running.len());
             let prefix_pages = group.missing_pages();
             let count = wanted.min(demand.room(self.capacity.pages, prefix_pages));
-            self.rollout.queued |= count < wanted;
+            self.decoding.queued |= count < wanted;
             if count > 0 && prefix_pages > 0 {
                 group.prefix_pages.resize_with(prefix_pages, || self.pool.take());
                 new_prefixes.push(self.next_group);
@@ -96,8 +112,8 @@ impl<'a> Scheduler<'a> {
             for index in group.admitted..group.admitted + count {
                 let forced = group.request.forced_lengths.map(|lengths| lengths[index].max(1));
                 let limit = forced.unwrap_or(usize::MAX).min(self.options.max_tokens);
-                let (pages, answer) = Default::default();
-                self.running.push(Running { group: self.next_group, index, limit, pages, answer, stopped: false });
+                let (pages, sequence) = Default::default();
+                self.running.push(Running { group: self.next_group, index, limit, pages, sequence, stopped: false });
             }
             group.admitted += count;
             if group.waiting() > 0 {
@@ -107,7 +123,7 @@ impl<'a> Scheduler<'a> {
         }
         let (pages, max_tokens) = (self.capacity.pages, self.options.max_tokens);
         ensure!(!self.running.is_empty(), "{pages} KV pages cannot hold a prompt and an answer of {max_tokens} tokens");
-        self.prefill(engine, &new_prefixes)
+        self.prefill(&new_prefixes)
     }
 
     fn demand(&self) -> Demand {
@@ -125,78 +141,85 @@ impl<'a> Scheduler<'a> {
         Demand::new(&answers, &prefix_pages)
     }
 
-    fn prefill(&self, engine: &mut dyn Engine, groups: &[usize]) -> Result<()> {
-        let (mut call, mut tokens) = (Vec::new(), 0);
-        for prefix in groups.iter().map(|&group| self.groups[group].prefix()) {
-            if tokens > 0 && tokens + prefix.tokens.len() > self.capacity.prefill_tokens {
-                engine.prefill(&mem::take(&mut call))?;
-                tokens = 0;
+    fn prefill(&mut self, groups: &[usize]) -> Result<()> {
+        let (mut call, mut call_tokens) = (Vec::new(), 0);
+        for group in groups.iter().map(|&group| &self.groups[group]) {
+            let tokens = group.prefix();
+            if call_tokens > 0 && call_tokens + tokens.len() > self.capacity.append_tokens {
+                self.engine.append(&mem::take(&mut call))?;
+                call_tokens = 0;
             }
-            tokens += prefix.tokens.len();
-            call.push(prefix);
+            call_tokens += tokens.len();
+            let own = Paged { tokens: 0, pages: &group.prefix_pages };
+            call.push(Append { cache: KvCache { prefix: Paged::default(), own }, tokens });
         }
-        if call.is_empty() { Ok(()) } else { engine.prefill(&call) }
+        if call.is_empty() { Ok(()) } else { self.engine.append(&call) }
     }
 
-    /// Runs one burst, and retires the answers that ended in it.
-    pub fn decode(&mut self, engine: &mut dyn Engine) -> Result<()> {
+    fn decode(&mut self) -> Result<()> {
         self.running.iter_mut().for_each(|row| row.pages.push(self.pool.take()));
-        let Options { temperature, stop_ids, stop_text, .. } = *self.options;
+        let Options { temperature, stop_ids, .. } = *self.options;
         let rows: Vec<Row<'_>> = self.running.iter().map(|row| row.for_engine(&self.groups[row.group])).collect();
-        let burst = engine.decode(&rows, Sampling { temperature, stop_ids })?;
-        self.rollout.graph_replays += burst.graph_replays;
-        self.rollout.eager_steps += burst.eager_steps;
+        let burst = self.engine.decode(&rows, Sampling { temperature, stop_ids })?;
+        self.decoding.graph_replays += burst.graph_replays;
+        self.decoding.eager_steps += burst.eager_steps;
         ensure!(burst.rows.len() == rows.len(), "the engine decoded {} of {} rows", burst.rows.len(), rows.len());
         for (row, sampled) in self.running.iter_mut().zip(&burst.rows) {
-            row.answer.tokens.extend(sampled.iter().map(|step| step.token));
-            row.answer.logprobs.extend(sampled.iter().map(|step| step.logprob));
+            sampled.iter().for_each(|step| row.sequence.push_sampled(step.token, step.logprob));
             row.stopped = sampled.last().is_some_and(|step| stop_ids.contains(&step.token));
-            ensure!(row.has_ended() || sampled.len() == PAGE_TOKENS, "the engine ended an answer for no reason");
+            ensure!(row.has_ended() || sampled.len() == BURST_STEPS, "the engine ended an answer for no reason");
             self.progress.tokens += sampled.len();
         }
-        if let Some(strings) = stop_text {
-            self.running.par_iter_mut().try_for_each(|row| -> Result<()> {
-                if let Some(end) = strings.end(&row.answer.tokens, (row.pages.len() - 1) * PAGE_TOKENS)? {
-                    row.answer.tokens.truncate(end);
-                    row.answer.logprobs.truncate(end);
-                    row.stopped = true;
-                }
-                Ok(())
-            })?;
-        }
-        self.retire();
         Ok(())
     }
 
-    fn retire(&mut self) {
+    fn cut_at_stop_strings(&mut self) -> Result<()> {
+        let Some(strings) = self.options.stop_text else { return Ok(()) };
+        self.running.par_iter_mut().try_for_each(|row| {
+            let before_burst = (row.pages.len() - 1) * PAGE_TOKENS;
+            if let Some(end) = strings.end(&row.sequence.tokens, before_burst)? {
+                row.sequence.truncate(end);
+                row.stopped = true;
+            }
+            Ok(())
+        })
+    }
+
+    fn retire(&mut self) -> Vec<Finished> {
+        let mut finished = Vec::new();
         for mut row in self.running.extract_if(.., |row| row.has_ended()) {
             let group = &mut self.groups[row.group];
+            let truncated = !row.stopped && row.sequence.sampled_tokens() == self.options.max_tokens;
+            group.answers[row.index] = Answer { sequence: row.sequence, truncated };
             group.finished += 1;
             self.progress.finished += 1;
             self.pool.give_back(&mut row.pages);
-            if group.finished == group.request.seeds.len() {
+            if group.finished == group.answers.len() {
                 self.pool.give_back(&mut group.prefix_pages);
+                finished.push(Finished { request: row.group, answers: mem::take(&mut group.answers) });
             }
-            row.answer.truncated = !row.stopped && row.answer.tokens.len() == self.options.max_tokens;
-            self.rollout.groups[row.group][row.index] = row.answer;
         }
+        finished
     }
 }
 
 impl Running {
     fn has_ended(&self) -> bool {
-        self.stopped || self.answer.tokens.len() >= self.limit
+        self.stopped || self.sequence.sampled_tokens() >= self.limit
     }
 
     fn for_engine<'a>(&'a self, group: &'a Group<'_>) -> Row<'a> {
-        let prompt = group.request.prompt;
+        let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
         Row {
-            prefix: group.prefix(),
-            token: *self.answer.tokens.last().unwrap_or(&prompt[prompt.len() - 1]),
-            generated: self.answer.tokens.len(),
-            pages: &self.pages,
-            limit: self.limit,
+            cache: KvCache {
+                prefix: Paged { tokens: prefix.len(), pages: &group.prefix_pages },
+                // The prompt's last token, and all of the sequence but its newest.
+                own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages },
+            },
+            token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
+            steps: (self.limit - sampled).min(BURST_STEPS),
             seed: group.request.seeds[self.index],
+            sampled,
         }
     }
 }

@@ -2,10 +2,11 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 
-use super::{Answer, Options, Progress, Request, Rollout, StopStrings, generate};
-use crate::backend::{Burst, Capacity, Engine, PAGE_TOKENS, Prefix, Row, Sampled, Sampling};
+use super::{Answer, Options, Progress, Request, Rollout, Scheduler, StopStrings, generate};
+use crate::backend::{Append, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Row, Sampled, Sampling};
 use crate::model::Tokenizer;
 use crate::random::draw;
+use crate::sequence::Sequence;
 use crate::tiny_model::TinyModel;
 
 const STOP: u32 = 0;
@@ -31,7 +32,7 @@ enum Writer {
 
 impl MockEngine {
     fn new(pages: usize, batch: usize, script: impl Fn(u64, usize) -> u32 + 'static) -> Self {
-        let (capacity, script) = (Capacity { pages, batch, prefill_tokens: 100 }, Box::new(script));
+        let (capacity, script) = (Capacity { pages, batch, append_tokens: 100 }, Box::new(script));
         let (writers, prefill_calls, prefilled, bursts) = Default::default();
         Self { capacity, script, writers, prefill_calls, prefilled, bursts }
     }
@@ -42,15 +43,16 @@ impl MockEngine {
     }
 
     fn check(&self, row: &Row<'_>) {
-        assert_eq!(row.prefix.pages.len(), row.prefix.tokens.len().div_ceil(PAGE_TOKENS));
-        assert_eq!(row.pages.len() * PAGE_TOKENS, row.generated + PAGE_TOKENS);
-        for (index, page) in row.prefix.pages.iter().enumerate() {
+        let KvCache { prefix, own } = row.cache;
+        assert_eq!(prefix.pages.len(), prefix.tokens.div_ceil(PAGE_TOKENS));
+        assert_eq!((own.pages.len(), own.tokens), ((own.tokens + row.steps).div_ceil(PAGE_TOKENS), row.sampled));
+        for (index, page) in prefix.pages.iter().enumerate() {
             assert_eq!(self.writers[page], Writer::Prompt(group_of(row.seed), index));
         }
-        for (index, page) in row.pages.iter().enumerate() {
+        for (index, page) in own.pages.iter().enumerate() {
             assert_eq!(self.writers[page], Writer::Answer(row.seed, index));
         }
-        let newest = row.generated.checked_sub(1).map(|index| (self.script)(row.seed, index));
+        let newest = row.sampled.checked_sub(1).map(|index| (self.script)(row.seed, index));
         assert_eq!(row.token, newest.unwrap_or(group_of(row.seed)));
     }
 }
@@ -60,12 +62,12 @@ impl Engine for MockEngine {
         self.capacity
     }
 
-    fn prefill(&mut self, prefixes: &[Prefix<'_>]) -> Result<()> {
+    fn append(&mut self, prefixes: &[Append<'_>]) -> Result<()> {
         self.prefill_calls += 1;
-        assert!(prefixes.iter().map(|prefix| prefix.tokens.len()).sum::<usize>() <= self.capacity.prefill_tokens);
+        assert!(prefixes.iter().map(|prefix| prefix.tokens.len()).sum::<usize>() <= self.capacity.append_tokens);
         for prefix in prefixes {
             assert!(self.prefilled.insert(prefix.tokens[0]), "a prompt is prefilled twice");
-            for (index, &page) in prefix.pages.iter().enumerate() {
+            for (index, &page) in prefix.cache.own.pages.iter().enumerate() {
                 self.write(page, Writer::Prompt(prefix.tokens[0], index));
             }
         }
@@ -77,12 +79,12 @@ impl Engine for MockEngine {
         assert!(rows.is_sorted_by_key(|row| row.seed), "a group's rows are not adjacent");
         self.bursts.push(rows.iter().map(|row| row.seed).collect());
         for row in rows {
-            let index = row.generated / PAGE_TOKENS;
-            self.write(row.pages[index], Writer::Answer(row.seed, index));
+            let index = row.cache.own.tokens / PAGE_TOKENS;
+            self.write(row.cache.own.pages[index], Writer::Answer(row.seed, index));
         }
         let decode = |row: &Row<'_>| {
             self.check(row);
-            let steps = row.generated..row.limit.min(row.generated + PAGE_TOKENS);
+            let steps = row.sampled..row.sampled + row.steps;
             let all: Vec<_> = steps.map(|n| Sampled { token: (self.script)(row.seed, n), logprob: n as f32 }).collect();
             all.split_inclusive(|step| sampling.stop_ids.contains(&step.token)).next().unwrap().to_vec()
         };
@@ -125,17 +127,17 @@ fn any_pool_and_batch_give_the_same_answers_on_pages_of_their_own() {
         let expected = |&seed: &u64| {
             let all: Vec<u32> = (0..max_tokens).map(|n| script(seed, n)).collect();
             let tokens = all.split_inclusive(|&token| token == STOP).next().unwrap().to_vec();
-            Answer {
-                logprobs: (0..tokens.len()).map(|n| n as f32).collect(),
-                truncated: !tokens.contains(&STOP),
-                tokens,
-            }
+            let logprobs = (0..tokens.len()).map(|n| n as f32).collect();
+            Answer { sequence: Sequence { logprobs, ..Sequence::of(&tokens) }, truncated: !tokens.contains(&STOP) }
         };
         let expected: Vec<Vec<_>> =
             requests.iter().map(|request| request.seeds.iter().map(expected).collect()).collect();
         let rollout = run(&mut engine, &requests, &options(max_tokens));
         assert_eq!(rollout.groups, expected, "case {case}");
-        assert_eq!((rollout.graph_replays, rollout.eager_steps), (3 * engine.bursts.len(), engine.bursts.len()));
+        assert_eq!(
+            (rollout.decoding.graph_replays, rollout.decoding.eager_steps),
+            (3 * engine.bursts.len(), engine.bursts.len())
+        );
     }
 }
 
@@ -145,7 +147,7 @@ fn only_a_pool_that_is_short_counts_as_queueing() {
     let exact = 4 * (2 + 3 * 4);
     for (pages, batch, queued, bursts) in [(exact, 12, false, 4), (exact - 1, 12, true, 5), (exact, 6, false, 8)] {
         let mut engine = MockEngine::new(pages, batch, |_, _| 1);
-        assert_eq!(run(&mut engine, &requests(&prompts, 3), &options(64)).queued, queued);
+        assert_eq!(run(&mut engine, &requests(&prompts, 3), &options(64)).decoding.queued, queued);
         assert_eq!((engine.bursts.len(), engine.prefill_calls), (bursts, 2));
     }
 }
@@ -164,9 +166,22 @@ fn forced_lengths_end_answers_but_admit_no_more() {
     let mut requests = requests(&prompts, 3);
     requests[0].forced_lengths = Some(&[3, 16, 64]);
     let answers = run(&mut engine, &requests, &options(64)).groups.remove(0);
-    let ends: Vec<_> = answers.iter().map(|answer| (answer.tokens.len(), answer.truncated)).collect();
+    let ends: Vec<_> = answers.iter().map(|answer| (answer.sequence.tokens.len(), answer.truncated)).collect();
     assert_eq!(ends, [(3, false), (16, false), (64, true)]);
     assert!(engine.bursts.iter().all(|rows| rows.len() == 1));
+}
+
+#[test]
+fn a_group_is_yielded_in_the_burst_that_ends_its_last_answer() {
+    let (prompts, options, mut engine) = (prompts(&[5, 5, 5]), options(64), MockEngine::new(99, 8, |_, _| 1));
+    let mut requests = requests(&prompts, 2);
+    for (request, lengths) in requests.iter_mut().zip([&[3, 40], &[16, 2], &[33, 48]]) {
+        request.forced_lengths = Some(lengths);
+    }
+    let mut scheduler = Scheduler::new(&mut engine, &requests, &options).unwrap();
+    let mut burst = || scheduler.advance().unwrap().iter().map(|finished| finished.request).collect::<Vec<_>>();
+    assert_eq!([burst(), burst(), burst()], [&[1][..], &[], &[0, 2]]);
+    assert!(scheduler.is_done());
 }
 
 #[test]
@@ -201,7 +216,7 @@ fn a_stop_string_cuts_at_the_token_that_completes_it_wherever_the_bursts_end() {
         let script = kept.clone();
         let mut engine = MockEngine::new(9, 8, move |_, n| script[n % script.len()]);
         let answer = run(&mut engine, &requests(&prompts(&[1]), 1), &options).groups.remove(0).remove(0);
-        assert_eq!(answer.tokens, kept[..kept.len().min(40)]);
-        assert_eq!((answer.logprobs.len(), answer.truncated), (answer.tokens.len(), kept.len() > 40));
+        assert_eq!(answer.sequence.tokens, kept[..kept.len().min(40)]);
+        assert_eq!((answer.sequence.logprobs.len(), answer.truncated), (answer.sequence.tokens.len(), kept.len() > 40));
     }
 }

@@ -40,7 +40,7 @@ impl Advisor {
                 gap_cure(recipe)
             ));
         }
-        if first_time(batch.queued, &mut self.told_of_pool) {
+        if first_time(batch.decoding.queued, &mut self.told_of_pool) {
             warnings.push(
                 "the KV pool is too small for all answers at once, so some wait and the rollout is slower. Raise \
                  `memory.kv_tokens` or `memory.gib`, or set `rollout.kv = \"int8\"`"

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::backend::{Learner, StatePart};
+use crate::backend::{Backend, StatePart};
 use crate::error::bad_input;
 use crate::files::replace_file;
 use crate::model::{Layout, Stored, StoredType, TensorSpec, WeightSource, write_safetensors};
@@ -133,16 +133,16 @@ impl Checkpoint {
         Err(bad_input!("{} has {fault}: the model's shape and `[lora]` cannot change in a run", self.path.display()))
     }
 
-    pub fn restore(&self, learner: &mut dyn Learner, layout: &Layout) -> Result<()> {
+    pub fn restore(&self, backend: &mut dyn Backend, layout: &Layout) -> Result<()> {
         for part in PARTS {
             let tensors = self.part(part, layout)?;
             for spec in &layout.tensors {
                 let stored = tensors.tensor(spec)?;
                 let values = bytemuck::try_cast_slice(&stored.bytes).ok().context("a tensor is not aligned")?;
-                learner.write_state(part, spec.offset, values)?;
+                backend.write_state(part, spec.offset, values)?;
             }
         }
-        learner.update_weights()
+        backend.update_weights()
     }
 }
 

@@ -107,6 +107,12 @@ impl Trained {
         layout.tensors.iter_mut().for_each(|spec| spec.name.insert_str(0, PREFIX));
         fs::create_dir_all(to).with_context(|| format!("cannot create {}", to.display()))?;
         write_safetensors(&to.join("adapter_model.safetensors"), &layout.tensors, dtype, &factors)?;
+        let mut targets = Vec::new();
+        for target in layout.tensors.iter().filter_map(|spec| spec.kind.lora_target()) {
+            if !targets.contains(&target) {
+                targets.push(target);
+            }
+        }
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -115,7 +121,7 @@ impl Trained {
             "lora_alpha": lora.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+            "target_modules": targets,
             "inference_mode": true,
         });
         replace_file(&to.join("adapter_config.json"), format!("{config:#}\n"))

@@ -66,8 +66,8 @@ impl Logs {
                 replaced: index >= batch.groups.len(),
                 tokens: (count < 0).then_some(Tokens {
                     prompt_ids: &group.prompt,
-                    completion_ids: &sample.answer.tokens,
-                    logprobs: &sample.answer.logprobs,
+                    completion_ids: &sample.answer.sequence.tokens,
+                    logprobs: &sample.answer.sequence.logprobs,
                 }),
             })
         });

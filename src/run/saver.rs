@@ -10,7 +10,7 @@ use indicatif::HumanBytes;
 use super::RunFolder;
 use super::checkpoint::{PARTS, write_manifest, write_part};
 use super::store::Store;
-use crate::backend::Learner;
+use crate::backend::Backend;
 use crate::error::bad_input;
 use crate::files::{remove_folder, rename_durably};
 use crate::model::Layout;
@@ -44,16 +44,16 @@ impl Saver {
     }
 
     /// Waits for the save before this one.
-    pub fn snapshot(&mut self, learner: &mut dyn Learner, state: State) -> Result<Snapshot> {
+    pub fn snapshot(&mut self, backend: &mut dyn Backend, state: State) -> Result<Snapshot> {
         self.wait()?;
         let (workspace, held) = (Store(&self.folder).workspace(), self.buffers.len());
         let (written_now, written_later) = PARTS.split_at(PARTS.len() - held);
         let copied = fs::create_dir_all(&workspace).map_err(Into::into).and_then(|()| {
             for &part in written_now {
-                learner.read_state(part, &mut self.buffers[0])?;
+                backend.read_state(part, &mut self.buffers[0])?;
                 write_part(&workspace, part, &self.layout, &self.buffers[0])?;
             }
-            written_later.iter().zip(&mut self.buffers).try_for_each(|(&part, into)| learner.read_state(part, into))
+            written_later.iter().zip(&mut self.buffers).try_for_each(|(&part, into)| backend.read_state(part, into))
         });
         clean_up_if_failed(copied, &self.folder, state)?;
         Ok(Snapshot(state))

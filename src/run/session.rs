@@ -10,7 +10,7 @@ use super::summary::Summary;
 use crate::inputs::Inputs;
 use crate::interrupt::Interrupted;
 use crate::progress::Progress;
-use crate::train::{Evaluation, RewardFailed, Trainer, evaluate, timed};
+use crate::train::{Evaluation, Observer, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
 
@@ -117,7 +117,8 @@ impl Session<'_, '_> {
         }
         let (Trainer { backend, interrupt, state, .. }, mut seconds) = (&mut self.trainer, 0.0);
         let mut watch = self.progress.watch("eval", interrupt);
-        let evaluation = timed(&mut seconds, || evaluate(&mut **backend, self.inputs.evaluation_set(), &mut watch))?;
+        let evaluation =
+            timed(&mut seconds, || evaluate(&mut *backend.engine(), self.inputs.evaluation_set(), &mut watch))?;
         self.logs.write_evaluation(state.step, &evaluation)?;
         Ok(Some((evaluation, seconds)))
     }

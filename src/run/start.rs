@@ -13,7 +13,7 @@ use super::saver::{Saver, check_disk};
 use super::session::Session;
 use super::store::Store;
 use super::summary::Summary;
-use crate::backend::{self, Device, StatePart};
+use crate::backend::{self, Device, DeviceChoice, StatePart};
 use crate::console;
 use crate::error::bad_input;
 use crate::files::replace_file;
@@ -21,7 +21,7 @@ use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::model::Layout;
 use crate::progress::Progress;
-use crate::recipe::{DeviceChoice, Recipe, Source};
+use crate::recipe::{Recipe, Source};
 use crate::train::{State, Trainer, start_adapter};
 
 pub struct Launch {

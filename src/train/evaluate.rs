@@ -4,10 +4,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::batch::{mean, share};
+use super::batch::Sample;
 use super::metrics::each_reward;
-use super::task::{Draw, Task, Watch};
-use super::{ProblemSet, Sample};
+use super::statistics::{mean, share};
+use super::task::{Draw, ProblemSet, Task, Watch};
 use crate::backend::Engine;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,15 +1,25 @@
-//! Every loss, as one derivative a token. docs/maths.md has the formulas.
+//! Every loss, as its gradient by each token's log-prob. docs/maths.md has the formulas.
 
-use super::batch::{Group, Sample};
+use std::ops::Range;
+
+use super::minibatch::Weighted;
 use crate::recipe::{LossKind, LossSettings};
 
-/// One answer's log-probs, one a token.
+/// One for each sampled token.
+#[derive(Clone, Copy)]
 pub struct LogProbs<'a> {
     pub current: &'a [f32],
     /// Before the step's first update.
     pub old: &'a [f32],
     /// Under the starting weights, when there is a KL term.
     pub reference: Option<&'a [f32]>,
+}
+
+impl LogProbs<'_> {
+    fn slice(self, tokens: Range<usize>) -> Self {
+        let reference = self.reference.map(|reference| &reference[tokens.clone()]);
+        Self { current: &self.current[tokens.clone()], old: &self.old[tokens], reference }
+    }
 }
 
 /// Sums over trained tokens. Only `loss` is already divided.
@@ -23,101 +33,93 @@ pub struct Totals {
     pub gap: f64,
 }
 
-/// The loss of one update.
+/// The loss of one update, summed a micro-batch at a time.
 pub struct Loss<'a> {
     settings: &'a LossSettings,
-    max_tokens: usize,
-    answers: usize,
-    /// Answer tokens that are not masked, whether or not they have a gradient.
-    pub tokens: usize,
+    pub totals: Totals,
 }
 
 impl<'a> Loss<'a> {
-    pub fn new(settings: &'a LossSettings, max_tokens: usize, groups: &[Group]) -> Self {
-        let samples = || groups.iter().flat_map(|group| &group.samples);
-        let mut loss = Self { settings, max_tokens, answers: samples().count(), tokens: 0 };
-        loss.tokens = samples().filter(|sample| !loss.masks(sample)).map(|sample| sample.answer.tokens.len()).sum();
-        loss
+    pub fn new(settings: &'a LossSettings) -> Self {
+        Self { settings, totals: Totals::default() }
     }
 
-    fn masks(&self, sample: &Sample) -> bool {
-        self.settings.mask_truncated && sample.answer.truncated
+    /// Adds a micro-batch, and returns the loss's gradient by each of its current log-probs.
+    pub fn add(&mut self, sequences: &[&Weighted<'_>], logprobs: LogProbs<'_>, entropies: &[f32]) -> Vec<f64> {
+        self.totals.entropy += entropies.iter().copied().map(f64::from).sum::<f64>();
+        let mut d_logprobs = Vec::with_capacity(logprobs.current.len());
+        for weighted in sequences {
+            let tokens = d_logprobs.len()..d_logprobs.len() + weighted.advantages.len();
+            self.add_sequence(weighted, logprobs.slice(tokens), &mut d_logprobs);
+        }
+        d_logprobs
     }
 
-    pub fn has_gradient(&self, sample: &Sample) -> bool {
-        !self.masks(sample) && (sample.advantage != 0.0 || self.settings.kl > 0.0)
-    }
-
-    /// Appends the derivative of the update's loss by each of the answer's current log-probs.
-    pub fn differentiate(&self, sample: &Sample, logprobs: &LogProbs<'_>, totals: &mut Totals, out: &mut Vec<f64>) {
-        let (settings, length) = (self.settings, logprobs.current.len());
-        let divisor = match settings.kind {
-            LossKind::Dapo | LossKind::Cispo => self.tokens,
-            LossKind::Grpo | LossKind::Gspo => self.answers * length,
-            LossKind::DrGrpo => self.answers * self.max_tokens,
-        } as f64;
-        let gap = |token: usize| f64::from(logprobs.old[token] - sample.answer.logprobs[token]);
-        let mismatch = |token: usize| gap(token).exp().min(settings.mismatch_cap);
+    fn add_sequence(&mut self, weighted: &Weighted<'_>, logprobs: LogProbs<'_>, d_logprobs: &mut Vec<f64>) {
+        let (settings, length) = (self.settings, weighted.advantages.len());
+        let gap = |token: usize| f64::from(logprobs.old[token] - weighted.sequence.logprobs[token]);
+        // Truncated importance sampling, for the engine's policy being not quite the learner's.
+        let importance = |token: usize| gap(token).exp().min(settings.mismatch_cap);
         let log_ratio = |token: usize| f64::from(logprobs.current[token] - logprobs.old[token]);
         let average = |of: &dyn Fn(usize) -> f64| (0..length).map(of).sum::<f64>() / length as f64;
-        // With one ratio for the answer, each token moves every token's term, so it takes their mean weight.
-        let shared = (settings.kind == LossKind::Gspo).then(|| (average(&log_ratio), average(&mismatch)));
+        // With one ratio for the sequence, each token moves every token's term, so it takes their mean weight.
+        let shared = (settings.kind == LossKind::Gspo).then(|| (average(&log_ratio), average(&importance)));
 
-        for token in 0..length {
+        for (token, &advantage) in weighted.advantages.iter().enumerate() {
             let logprob = f64::from(logprobs.current[token]);
-            let (log_ratio, weight) = shared.unwrap_or_else(|| (log_ratio(token), mismatch(token)));
-            let gain = self.gain(log_ratio.exp(), sample.advantage, logprob);
+            let (log_ratio, importance) = shared.unwrap_or_else(|| (log_ratio(token), importance(token)));
+            let objective = self.objective(log_ratio.exp(), advantage, logprob);
+            // Schulman's k3 estimator of the KL divergence, `exp(drift) - 1 - drift`.
             let drift = logprobs.reference.map_or(0.0, |reference| f64::from(reference[token]) - logprob);
-            let growth = drift.exp_m1();
-            out.push((-weight * gain.slope - settings.kl * growth) / divisor);
-            totals.loss += (-weight * gain.value + settings.kl * (growth - drift)) / divisor;
-            totals.kl += growth - drift;
-            totals.gap += gap(token).abs();
-            totals.clipped += usize::from(gain.clipped);
+            let (kl, d_kl) = (drift.exp_m1() - drift, -drift.exp_m1());
+            d_logprobs.push((-importance * objective.gradient + settings.kl * d_kl) / weighted.divisor);
+            self.totals.loss += (-importance * objective.value + settings.kl * kl) / weighted.divisor;
+            self.totals.kl += kl;
+            self.totals.gap += gap(token).abs();
+            self.totals.clipped += usize::from(objective.clipped);
         }
-        totals.tokens += length;
+        self.totals.tokens += length;
     }
 
-    fn gain(&self, ratio: f64, advantage: f64, logprob: f64) -> Gain {
+    fn objective(&self, ratio: f64, advantage: f64, logprob: f64) -> Objective {
         let (low, high) = (1.0 - self.settings.clip_low(), 1.0 + self.settings.clip_high());
         if self.settings.kind == LossKind::Cispo {
-            let slope = ratio.clamp(0.0, high) * advantage;
-            return Gain { value: slope * logprob, slope, clipped: ratio > high };
+            let gradient = ratio.clamp(0.0, high) * advantage;
+            return Objective { value: gradient * logprob, gradient, clipped: ratio > high };
         }
         let (free, bounded) = (ratio * advantage, ratio.clamp(low, high) * advantage);
         if bounded < free {
-            Gain { value: bounded, slope: 0.0, clipped: true }
+            Objective { value: bounded, gradient: 0.0, clipped: true }
         } else {
-            Gain { value: free, slope: free, clipped: false }
+            Objective { value: free, gradient: free, clipped: false }
         }
     }
 }
 
-/// A token's policy term, which training raises, and its derivative by the log of the ratio.
-struct Gain {
+/// A token's policy term, which training raises, and its gradient by the log of the ratio.
+struct Objective {
     value: f64,
-    slope: f64,
+    gradient: f64,
     clipped: bool,
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::train::batch::tests::group;
+    use crate::sequence::Sequence;
 
     const OLD: [f32; 3] = [-0.5, -1.0, -2.5];
 
     fn evaluate(settings: &LossSettings, advantage: f64, current: &[f32]) -> (Totals, Vec<f64>) {
-        let groups = [group(&[0.0; 3])];
-        let sample = Sample { advantage, ..groups[0].samples[2].clone() };
+        let weighted = Weighted { sequence: &Sequence::of(&[7; 3]), advantages: vec![advantage; 3], divisor: 6.0 };
         let logprobs = LogProbs { current, old: &OLD, reference: Some(&[-0.75, -1.5, -2.0]) };
-        let (mut totals, mut derivatives) = Default::default();
-        Loss::new(settings, 10, &groups).differentiate(&sample, &logprobs, &mut totals, &mut derivatives);
-        (totals, derivatives)
+        let mut loss = Loss::new(settings);
+        let d_logprobs = loss.add(&[&weighted], logprobs, &[]);
+        (loss.totals, d_logprobs)
     }
 
     #[test]
-    fn derivatives_match_finite_differences() {
+    fn gradients_match_finite_differences() {
         const NUDGE: f32 = 1.0 / 1024.0;
         for kind in [LossKind::Dapo, LossKind::Grpo, LossKind::DrGrpo, LossKind::Gspo] {
             let settings = LossSettings { kind, kl: 0.3, mismatch_cap: 1.5, ..LossSettings::default() };
@@ -130,14 +132,6 @@ mod tests {
                 let measured = (at(NUDGE).0.loss - at(-NUDGE).0.loss) / f64::from(2.0 * NUDGE);
                 assert!((measured - at(0.0).1[token]).abs() < 1e-6, "{kind}, advantage {advantage}, token {token}");
             }
-        }
-    }
-
-    #[test]
-    fn each_loss_has_its_own_divisor() {
-        for (kind, divisor) in [(LossKind::Dapo, 6.0), (LossKind::Grpo, 9.0), (LossKind::DrGrpo, 30.0)] {
-            let (_, derivatives) = evaluate(&LossSettings { kind, ..LossSettings::default() }, 1.0, &OLD);
-            assert_eq!(derivatives[1], -1.0 / divisor, "{kind}");
         }
     }
 

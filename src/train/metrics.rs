@@ -1,12 +1,14 @@
 //! What a step measures: one line of `metrics.jsonl`. `None` is written as `null`.
 
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::batch::{Batch, Group, Sample, mean, share};
-use super::update::Update;
+use super::batch::{Batch, Group, Sample};
+use super::learn::Update;
+use super::monitor::Times;
+use super::statistics::{mean, share};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Metrics {
@@ -57,7 +59,7 @@ impl Metrics {
             timestamp: SystemTime::UNIX_EPOCH.elapsed().ok().map(|elapsed| elapsed.as_secs_f64()),
             reward: samples(|sample| sample.reward),
             each_reward: each_reward(reward_names, &batch.all_samples().collect::<Vec<_>>()),
-            response_tokens: samples(|sample| sample.answer.tokens.len() as f64),
+            response_tokens: samples(|sample| sample.tokens() as f64),
             truncated: samples(|sample| sample.answer.truncated.into()),
             groups_all_right: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] >= 1.0)),
             groups_all_wrong: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] <= 0.0)),
@@ -71,11 +73,11 @@ impl Metrics {
             logprob_gap: per_token(|update| Some(update.totals.gap)),
             loss_scale: per_update(|update| update.loss_scale),
             updates_skipped: updates.len() - applied().count(),
-            tokens_generated: batch.all_samples().map(|sample| sample.answer.tokens.len()).sum(),
+            tokens_generated: batch.all_samples().map(Sample::tokens).sum(),
             tokens_trained: applied().map(|update| update.totals.tokens).sum(),
-            graph_replays: batch.graph_replays,
-            eager_steps: batch.eager_steps,
-            queued: batch.queued,
+            graph_replays: batch.decoding.graph_replays,
+            eager_steps: batch.decoding.eager_steps,
+            queued: batch.decoding.queued,
             ..Self::default()
         }
     }
@@ -85,56 +87,4 @@ impl Metrics {
 pub fn each_reward(names: &[String], samples: &[&Sample]) -> Map<String, Value> {
     let average = |index: usize| mean(samples.iter().map(|sample| sample.rewards[index]));
     names.iter().enumerate().map(|(index, name)| (format!("reward/{name}"), average(index).into())).collect()
-}
-
-/// Seconds.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Times {
-    #[serde(rename = "rollout_time_s")]
-    pub rollout: f64,
-    #[serde(rename = "reward_time_s")]
-    pub reward: f64,
-    #[serde(rename = "log_probs_time_s")]
-    pub log_probs: f64,
-    #[serde(rename = "gradient_time_s")]
-    pub gradient: f64,
-    #[serde(rename = "optimizer_time_s")]
-    pub optimizer: f64,
-    #[serde(rename = "update_weights_time_s")]
-    pub update_weights: f64,
-    #[serde(rename = "step_time_s")]
-    pub step: f64,
-    #[serde(rename = "eval_time_s")]
-    pub eval: Option<f64>,
-    #[serde(rename = "checkpoint_time_s")]
-    pub checkpoint: Option<f64>,
-}
-
-impl Times {
-    /// The parts of a step, by the names that people read.
-    pub fn stages(&self) -> [(&'static str, f64); 6] {
-        [
-            ("rollout", self.rollout),
-            ("reward", self.reward),
-            ("log-probs", self.log_probs),
-            ("gradient", self.gradient),
-            ("optimizer", self.optimizer),
-            ("weights", self.update_weights),
-        ]
-    }
-
-    /// Evaluation and checkpoints, where they ran.
-    pub fn extras(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
-        [("eval", self.eval), ("checkpoint", self.checkpoint)]
-            .into_iter()
-            .filter_map(|(name, time)| Some((name, time?)))
-    }
-}
-
-/// Runs `work`, and adds its seconds to `total`.
-pub fn timed<T>(total: &mut f64, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    *total += start.elapsed().as_secs_f64();
-    result
 }

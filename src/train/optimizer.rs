@@ -3,10 +3,9 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::Stream;
-use crate::backend::{Learner, StatePart};
+use crate::backend::{Backend, StatePart};
 use crate::model::Layout;
-use crate::random;
+use crate::random::{self, Stream};
 use crate::recipe::{OptimizerSettings, Schedule};
 
 /// The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0.
@@ -26,7 +25,7 @@ pub fn learning_rate(settings: &OptimizerSettings, step: u64, steps: u64) -> f64
 /// Keeps fp16 gradients in range. The scale is a power of two, so applying and undoing it rounds nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LossScale {
-    /// A token with an advantage of 1 gets a derivative near `2^exponent`, whatever the size of the batch.
+    /// A token with an advantage of 1 gets a gradient near `2^exponent`, whatever the size of the batch.
     exponent: i32,
     updates_since_change: u32,
 }
@@ -56,14 +55,14 @@ impl LossScale {
 }
 
 /// As in `peft`: `A` is uniform within `1 / sqrt(columns)` and `B` stays 0, so the model starts unchanged.
-pub fn start_adapter(learner: &mut dyn Learner, layout: &Layout, seed: u64) -> Result<()> {
+pub fn start_adapter(backend: &mut dyn Backend, layout: &Layout, seed: u64) -> Result<()> {
     let seed = Stream::Adapter.seed(seed);
     for factor in layout.tensors.iter().step_by(2) {
         let bound = (factor.shape[1] as f32).sqrt().recip();
         let value = |index: usize| bound * (2.0 * random::unit(random::draw(seed, index as u64)) - 1.0);
-        learner.write_state(StatePart::Weights, factor.offset, &factor.range().map(value).collect::<Vec<_>>())?;
+        backend.write_state(StatePart::Weights, factor.offset, &factor.range().map(value).collect::<Vec<_>>())?;
     }
-    learner.update_weights()
+    backend.update_weights()
 }
 
 #[cfg(test)]

@@ -1,82 +1,85 @@
-//! Packs answers into micro-batches, with no padding and each prompt once where its answers fit together.
+//! Deals sequences into micro-batches, with each prompt once where its sequences fit together.
 
 use std::cmp::Reverse;
 
-use super::batch::{Group, Sample};
-use crate::backend::PackedGroup;
+use super::minibatch::{Weighted, WeightedPrompt};
+use crate::backend::{Packed, SharedPrompt};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct MicroBatch<'a> {
-    pub groups: Vec<PackedGroup<'a>>,
-    /// The answers of `groups`, in the same order.
-    pub samples: Vec<&'a Sample>,
+    pub packed: Packed,
+    /// In the order of `packed`.
+    pub sequences: Vec<&'a Weighted<'a>>,
+}
+
+/// A prompt with some of its sequences, which stay together.
+struct Piece<'a> {
+    prompt: &'a [u32],
+    sequences: Vec<&'a Weighted<'a>>,
     rows: usize,
 }
 
-impl<'a> MicroBatch<'a> {
-    fn for_prompt(prompt: &'a [u32]) -> Self {
-        Self { groups: vec![PackedGroup { prompt, answers: Vec::new() }], samples: Vec::new(), rows: prompt.len() - 1 }
-    }
-
-    pub fn answer_tokens(&self) -> usize {
-        self.samples.iter().map(|sample| sample.answer.tokens.len()).sum()
-    }
-}
-
-/// First fit, largest first, of the answers that are `wanted` into micro-batches of at most `limit` rows.
-pub fn pack<'a>(groups: &'a [Group], wanted: impl Fn(&Sample) -> bool, limit: usize) -> Vec<MicroBatch<'a>> {
-    let mut pieces: Vec<_> = groups.iter().flat_map(|group| split(group, &wanted, limit)).collect();
+/// First fit, largest first, into micro-batches of at most `limit` rows.
+pub fn pack<'a>(prompts: &'a [WeightedPrompt<'a>], limit: usize) -> Vec<MicroBatch<'a>> {
+    let mut pieces: Vec<_> = prompts.iter().flat_map(|prompt| split(prompt, limit)).collect();
     pieces.sort_by_key(|piece| Reverse(piece.rows));
-    let mut batches: Vec<MicroBatch<'a>> = Vec::new();
+    let mut bins: Vec<Vec<Piece<'a>>> = Vec::new();
     for piece in pieces {
-        match batches.iter_mut().find(|batch| batch.rows + piece.rows <= limit) {
-            Some(batch) => {
-                batch.groups.extend(piece.groups);
-                batch.samples.extend(piece.samples);
-                batch.rows += piece.rows;
-            }
-            None => batches.push(piece),
+        let has_room =
+            |bin: &&mut Vec<Piece<'a>>| bin.iter().map(|held| held.rows).sum::<usize>() + piece.rows <= limit;
+        match bins.iter_mut().find(has_room) {
+            Some(bin) => bin.push(piece),
+            None => bins.push(vec![piece]),
         }
     }
-    batches
+    bins.into_iter().map(micro_batch).collect()
 }
 
-/// A group as one piece or, where that is too large, as several that each repeat the prompt.
-fn split<'a>(group: &'a Group, wanted: impl Fn(&Sample) -> bool, limit: usize) -> Vec<MicroBatch<'a>> {
-    let mut pieces: Vec<MicroBatch<'a>> = Vec::new();
-    for sample in group.samples.iter().filter(|sample| wanted(sample)) {
-        let tokens = &sample.answer.tokens;
-        let index = pieces.iter().position(|piece| piece.rows + tokens.len() <= limit).unwrap_or_else(|| {
-            pieces.push(MicroBatch::for_prompt(&group.prompt));
+/// One piece or, where that is too large, several that each repeat the prompt.
+fn split<'a>(shared: &'a WeightedPrompt<'a>, limit: usize) -> Vec<Piece<'a>> {
+    let mut pieces: Vec<Piece<'a>> = Vec::new();
+    for weighted in &shared.sequences {
+        let rows = weighted.sequence.scored_len();
+        let index = pieces.iter().position(|piece| piece.rows + rows <= limit).unwrap_or_else(|| {
+            pieces.push(Piece { prompt: shared.prompt, sequences: Vec::new(), rows: shared.prompt.len() - 1 });
             pieces.len() - 1
         });
-        let piece = &mut pieces[index];
-        piece.groups[0].answers.push(tokens);
-        piece.samples.push(sample);
-        piece.rows += tokens.len();
+        pieces[index].sequences.push(weighted);
+        pieces[index].rows += rows;
     }
     pieces
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::train::batch::tests::group;
+fn micro_batch(pieces: Vec<Piece<'_>>) -> MicroBatch<'_> {
+    let prompts = pieces.iter().map(|piece| SharedPrompt {
+        prompt: piece.prompt,
+        sequences: piece.sequences.iter().map(|weighted| weighted.sequence).collect(),
+    });
+    let packed = Packed::new(&prompts.collect::<Vec<_>>());
+    MicroBatch { packed, sequences: pieces.into_iter().flat_map(|piece| piece.sequences).collect() }
+}
 
-    #[test]
-    fn every_wanted_answer_is_packed_once_within_the_limit() {
-        let groups = [group(&[1.0; 6]), group(&[0.0; 4]), group(&[1.0, 0.0, 1.0])];
-        for limit in 8..40 {
-            let batches = pack(&groups, |sample| sample.reward == 1.0, limit);
-            for batch in &batches {
-                let answers: Vec<_> = batch.groups.iter().flat_map(|group| group.answers.clone()).collect();
-                assert!(answers.iter().zip(&batch.samples).all(|(&a, b)| std::ptr::eq(a, &b.answer.tokens[..])));
-                assert!(2 * batch.groups.len() + batch.answer_tokens() <= limit);
-            }
-            assert_eq!(batches.iter().map(MicroBatch::answer_tokens).sum::<usize>(), 21 + 4);
-            let prompts: usize = batches.iter().map(|batch| batch.groups.len()).sum();
-            assert_eq!(prompts == 2, limit >= 23, "a prompt is repeated only when its group does not fit");
-            assert_eq!(batches.len() == 1, limit >= 29);
+#[test]
+fn every_sequence_is_packed_once_within_the_limit() {
+    let sequences: Vec<_> =
+        (1..=6).map(|length| crate::sequence::Sequence::of(&vec![length; length as usize])).collect();
+    let prompt = |chosen: &[usize]| WeightedPrompt {
+        prompt: &[1, 2, 3],
+        sequences: chosen
+            .iter()
+            .map(|&at| Weighted { sequence: &sequences[at], advantages: vec![], divisor: 1.0 })
+            .collect(),
+    };
+    let prompts = [prompt(&[0, 1, 2, 3, 4, 5]), prompt(&[]), prompt(&[0, 2])];
+    for limit in 8..40 {
+        let batches = pack(&prompts, limit);
+        for batch in &batches {
+            let tokens: Vec<_> = batch.sequences.iter().flat_map(|weighted| weighted.sequence.tokens.clone()).collect();
+            assert!(batch.packed.targets == tokens && batch.packed.rows() <= limit);
         }
+        assert_eq!(batches.iter().map(|batch| batch.packed.targets.len()).sum::<usize>(), 21 + 4);
+        let rows: usize = batches.iter().map(|batch| batch.packed.rows()).sum();
+        assert_eq!(rows == 2 * 2 + 21 + 4, limit >= 23, "a prompt is repeated only when its sequences do not fit");
+        assert_eq!(batches.len() == 1, limit >= 29);
     }
 }

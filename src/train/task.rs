@@ -5,10 +5,11 @@ use std::fmt;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::{Group, Sample, Stream};
+use super::batch::{Group, Sample};
 use crate::backend::Engine;
 use crate::data::{self, Problem};
 use crate::model::Model;
+use crate::random::Stream;
 use crate::recipe::Recipe;
 use crate::reward::{Attempt, Rewards};
 use crate::rollout::{self, Answer, Options, Request, Rollout, StopStrings};
@@ -77,7 +78,7 @@ impl Task for ProblemSet<'_> {
         let (model, problems) = (self.model, self.problems);
         let unscored = |(draw, answers): (&Draw, Vec<Answer>)| {
             let samples = answers.into_iter().map(|answer| {
-                let text = completion(model, &answer.tokens)?;
+                let text = completion(model, &answer.sequence.tokens)?;
                 Ok(Sample { answer, text, rewards: Vec::new(), reward: 0.0, advantage: 0.0 })
             });
             let prompt = problems[draw.problem].prompt_ids.clone();
@@ -89,7 +90,7 @@ impl Task for ProblemSet<'_> {
             group.samples.iter().map(|sample| Attempt {
                 problem: &problems[group.problem],
                 completion: &sample.text,
-                tokens: sample.answer.tokens.len(),
+                tokens: sample.tokens(),
                 truncated: sample.answer.truncated,
             })
         });

@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Deserialize;
 
+use super::batch::{Group, Sample};
 use super::task::{Draw, Task, Watch};
-use super::{Group, Sample, Stream};
 use crate::backend::Engine;
 use crate::error::bad_input;
 use crate::files::read_text;
-use crate::random;
+use crate::random::{self, Stream};
 use crate::recipe::Recipe;
 use crate::rollout::{self, Answer, Options, Request, Rollout};
 

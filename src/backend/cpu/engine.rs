@@ -1,101 +1,119 @@
-//! Prefill and decode.
+//! Appending and decoding, over paged keys and values.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::CpuBackend;
-use super::graph::{Piece, with_values};
-use super::network::{Layer, Rotary, sequence};
-use super::plan::{DECODE_BATCH, PREFILL_TOKENS};
+use super::attention::{Attention, Context};
+use super::graph::with_values;
+use super::kv::Pages;
+use super::network::{Mixer, Network};
+use super::plan::{APPEND_TOKENS, DECODE_BATCH};
 use super::softmax::Distribution;
-use crate::backend::{Burst, Capacity, Engine, PAGE_TOKENS, Prefix, Row, Sampled, Sampling};
+use crate::backend::{
+    Append, Burst, Capacity, Engine, KvCache, MemoryPlan, PAGE_TOKENS, Packed, Row, Sampled, Sampling, Setup,
+};
 use crate::random;
 
-impl Engine for CpuBackend {
-    fn capacity(&self) -> Capacity {
-        let prefill_tokens = self.setup.workload.longest_prompt.max(PREFILL_TOKENS);
-        Capacity { pages: self.plan.kv_tokens / PAGE_TOKENS, batch: DECODE_BATCH, prefill_tokens }
+pub struct CpuEngine<'a> {
+    network: &'a Network,
+    capacity: Capacity,
+    pages: Pages,
+}
+
+impl<'a> CpuEngine<'a> {
+    pub fn new(network: &'a Network, setup: &Setup, plan: MemoryPlan) -> Self {
+        let append_tokens = setup.workload.longest_prompt.max(APPEND_TOKENS);
+        let capacity = Capacity { pages: plan.kv_tokens / PAGE_TOKENS, batch: DECODE_BATCH, append_tokens };
+        Self { network, capacity, pages: Pages::new(setup) }
     }
 
-    fn prefill(&mut self, prefixes: &[Prefix<'_>]) -> Result<()> {
-        let (mut tokens, mut pieces) = (Vec::new(), Vec::new());
-        for prefix in prefixes {
-            pieces.extend(sequence(0..0, tokens.len()..tokens.len() + prefix.tokens.len()));
-            tokens.extend(prefix.tokens);
+    /// Runs the layers over one token a row. Each row's keys and values go to the end of its cache, and `attend` gets
+    /// the layer's number, its queries, keys and values, and those again as the cache encodes them.
+    fn feed(
+        &mut self,
+        tokens: &[u32],
+        caches: &[KvCache<'_>],
+        attend: impl Fn(&Pages, usize, &Attention, &Tensor, &[Vec<f32>]) -> candle_core::Result<Tensor>,
+    ) -> Result<Tensor> {
+        let positions: Vec<usize> = caches.iter().map(KvCache::tokens).collect();
+        let mut stream = self.network.embed(tokens)?;
+        for (index, layer) in self.network.layers.iter().enumerate() {
+            let mixed = match &layer.mixer {
+                Mixer::Attention(attention) => {
+                    let qkv = attention.project_qkv(&stream, &positions)?;
+                    let qk_norm = attention.qk_norm.as_ref().map(|weights| weights.variable.to_vec1()).transpose()?;
+                    let mut encoded = qkv.to_vec2()?;
+                    for (row, cache) in encoded.iter_mut().zip(caches) {
+                        self.pages.encode(row, qk_norm.as_deref());
+                        self.pages.store(index, cache.own, row);
+                    }
+                    attention.project_out(&attend(&self.pages, index, attention, &qkv, &encoded)?)?
+                }
+            };
+            stream = layer.finish(&stream, &mixed)?.detach();
         }
-        let pieces: Arc<[Piece]> = pieces.into();
-        let places = || prefixes.iter().flat_map(|prefix| (0..prefix.tokens.len()).map(|index| (prefix.pages, index)));
-        let rotary = Rotary::new(&self.setup.config, &places().map(|(_, index)| index).collect::<Vec<_>>())?;
-        let mut stream = self.engine.embed(&tokens)?;
-        for (number, layer) in self.engine.layers.iter().enumerate() {
-            let qkv = layer.project(&stream, &rotary)?;
-            for ((pages, index), row) in places().zip(self.encoded(layer, &qkv)?) {
-                self.pages.store(number, pages, index, &row);
-            }
-            stream = layer.finish(&stream, &layer.attend(&qkv, &pieces)?)?.detach();
+        Ok(stream)
+    }
+
+    /// Each row attends to its cache, which by then holds the row itself.
+    fn feed_paged(&mut self, tokens: &[u32], caches: &[KvCache<'_>]) -> Result<Tensor> {
+        self.feed(tokens, caches, |pages, layer, _, _, encoded| {
+            let rows = caches.par_iter().zip(encoded);
+            let attended: Vec<Vec<f32>> =
+                rows.map(|(cache, qkv)| pages.attend(layer, cache.advanced(1), qkv)).collect();
+            Tensor::new(attended, &Device::Cpu)
+        })
+    }
+}
+
+impl Engine for CpuEngine<'_> {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn append(&mut self, appends: &[Append<'_>]) -> Result<()> {
+        let packed = Packed::of_prefixes(appends.iter().map(|append| append.tokens));
+        let each_token = appends.iter().flat_map(|append| (0..append.tokens.len()).map(|at| append.cache.advanced(at)));
+        let caches: Vec<_> = each_token.collect();
+        if appends.iter().any(|append| append.cache.tokens() > 0) {
+            return self.feed_paged(&packed.tokens, &caches).map(drop);
         }
-        Ok(())
+        // With nothing cached, the rows attend to each other by matrix products.
+        let context = Context::new(&packed);
+        self.feed(&packed.tokens, &caches, |_, _, attention, qkv, _| attention.attend(qkv, &context)).map(drop)
     }
 
     fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
         let mut burst = Burst { rows: vec![Vec::new(); rows.len()], ..Burst::default() };
-        // Each row that still runs, with its place in the burst. `token` and `generated` advance with every step.
-        let mut live: Vec<_> = rows.iter().copied().enumerate().filter(|(_, row)| row.generated < row.limit).collect();
-        while !live.is_empty() && burst.eager_steps < PAGE_TOKENS {
-            let rows: Vec<Row<'_>> = live.iter().map(|&(_, row)| row).collect();
-            let logits = self.next_logits(&rows)?;
+        // Each row that still runs, as it is before the next step, with its place in the burst.
+        let mut running: Vec<(usize, Row<'_>)> = rows.iter().copied().enumerate().collect();
+        while !running.is_empty() {
+            let (tokens, caches): (Vec<_>, Vec<_>) = running.iter().map(|(_, row)| (row.token, row.cache)).unzip();
+            let logits = self.network.head.logits(&self.feed_paged(&tokens, &caches)?)?;
+            let vocab = logits.dim(1)?;
             let sampled = with_values(&logits, |logits| {
-                let each = logits.par_chunks(self.setup.config.vocab).zip(&rows);
-                each.map(|(logits, row)| sample(logits, row, sampling.temperature)).collect::<Option<Vec<_>>>()
+                let each = logits.par_chunks(vocab).zip(&running);
+                each.map(|(logits, (_, row))| sample(logits, row, sampling)).collect::<Option<Vec<_>>>()
             })?;
-            for ((place, row), sampled) in live.iter_mut().zip(sampled.context("the model's logits are not finite")?) {
+            for ((place, row), sampled) in running.iter_mut().zip(sampled.context("the model's logits are not finite")?)
+            {
                 burst.rows[*place].push(sampled);
-                (row.token, row.generated) = (sampled.token, row.generated + 1);
+                row.cache = row.cache.advanced(1);
+                row.token = sampled.token;
+                row.steps -= 1;
+                row.sampled += 1;
             }
-            live.retain(|(_, row)| row.generated < row.limit && !sampling.stop_ids.contains(&row.token));
+            running.retain(|(_, row)| row.steps > 0 && !sampling.stop_ids.contains(&row.token));
             burst.eager_steps += 1;
         }
         Ok(burst)
     }
 }
 
-impl CpuBackend {
-    /// Feeds each row its token.
-    fn next_logits(&mut self, rows: &[Row<'_>]) -> Result<Tensor> {
-        let config = &self.setup.config;
-        let positions: Vec<usize> = rows.iter().map(|row| row.prefix.tokens.len() + row.generated).collect();
-        let rotary = Rotary::new(config, &positions)?;
-        let mut stream = self.engine.embed(&rows.iter().map(|row| row.token).collect::<Vec<_>>())?;
-        for (number, layer) in self.engine.layers.iter().enumerate() {
-            let encoded = self.encoded(layer, &layer.project(&stream, &rotary)?)?;
-            for (row, qkv) in rows.iter().zip(&encoded) {
-                self.pages.store(number, row.pages, row.generated, qkv);
-            }
-            let mut attended = vec![0.0; rows.len() * config.q_width()];
-            attended.par_chunks_mut(config.q_width()).zip(rows).zip(&encoded).for_each(|((output, row), qkv)| {
-                self.pages.attend(number, row, row.generated + 1, qkv, output);
-            });
-            let attended = Tensor::from_vec(attended, (rows.len(), config.q_width()), &Device::Cpu)?;
-            stream = layer.finish(&stream, &attended)?.detach();
-        }
-        Ok(self.engine.head.logits(&stream)?)
-    }
-
-    fn encoded(&self, layer: &Layer, qkv: &Tensor) -> Result<Vec<Vec<f32>>> {
-        let qk_norm = layer.qk_norm.as_ref().map(|weights| weights.variable.to_vec1()).transpose()?;
-        let mut rows = qkv.to_vec2()?;
-        rows.iter_mut().for_each(|row| self.pages.encode(row, qk_norm.as_deref()));
-        Ok(rows)
-    }
-}
-
-fn sample(logits: &[f32], row: &Row<'_>, temperature: f32) -> Option<Sampled> {
-    let greedy = temperature == 0.0;
-    let distribution = Distribution::new(logits, if greedy { 1.0 } else { temperature });
-    let unit = random::unit(random::draw(row.seed, row.generated as u64));
-    let token = if greedy { distribution.likeliest() } else { distribution.sample(unit) }?;
+fn sample(logits: &[f32], row: &Row<'_>, sampling: Sampling<'_>) -> Option<Sampled> {
+    let distribution = Distribution::new(logits, sampling.softmax_temperature());
+    let unit = random::unit(random::draw(row.seed, row.sampled as u64));
+    let token = if sampling.is_greedy() { distribution.likeliest() } else { distribution.sample(unit) }?;
     Some(Sampled { token, logprob: distribution.logprob(token) })
 }

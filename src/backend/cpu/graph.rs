@@ -8,6 +8,9 @@ use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Layout, Result, Shape, Storage, Tensor, Var, bail};
 use rayon::prelude::*;
 
+/// Rows in a piece of element-wise work: few enough to stay in a core's cache.
+const PIECE_ROWS: usize = 16;
+
 /// By an operation's input, and by its weights.
 type Gradients = (Option<Tensor>, Option<Tensor>);
 
@@ -109,6 +112,17 @@ impl Piece {
     }
 }
 
+pub fn row_pieces(input: &Tensor) -> Result<Arc<[Piece]>> {
+    Ok(Piece::cover(0..input.dim(0)?, PIECE_ROWS).collect())
+}
+
+/// RMSNorm of each row.
+pub fn norm(stream: &Tensor, weights: &Tensor, eps: f32) -> Result<Tensor> {
+    piecewise(stream, Some(weights), &row_pieces(stream)?, move |_, rows, weights| {
+        candle_nn::ops::rms_norm_slow(rows, weights, eps)
+    })
+}
+
 /// Joins `function(rows, input rows, weights)` over `pieces`, which cover the input's rows in order. Candle
 /// keeps every intermediate result. Pieces stay in cache, run on all cores and keep nothing: the backward pass
 /// computes each again and differentiates it with autograd.
@@ -157,23 +171,23 @@ impl<F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Sync> CustomOp2 f
             let gradients = backward_from(&output, &gradient.narrow(0, piece.rows.start, piece.rows.len())?)?;
             Ok((gradient_of(&gradients, &input)?, gradients.get(weights).map(Tensor::detach)))
         };
-        let (mut by_input, mut by_weights) = (vec![0.0; input.elem_count()], vec![0.0; weights.elem_count()]);
+        let (mut d_input, mut d_weights) = (vec![0.0; input.elem_count()], vec![0.0; weights.elem_count()]);
         // A few pieces at a time bound the memory. They add up in order, whatever the number of threads.
         for pieces in self.pieces.chunks(4 * rayon::current_num_threads()) {
             let results = pieces.par_iter().map(differentiate).collect::<Result<Vec<_>>>()?;
             for (piece, (of_input, of_weights)) in pieces.iter().zip(results) {
                 with_values(&of_input, |mut rest| {
                     for range in piece.input_ranges(width) {
-                        add_into(&mut by_input[range.clone()], rest);
+                        add_into(&mut d_input[range.clone()], rest);
                         rest = &rest[range.len()..];
                     }
                 })?;
                 if let Some(of_weights) = of_weights {
-                    with_values(&of_weights, |values| add_into(&mut by_weights, values))?;
+                    with_values(&of_weights, |values| add_into(&mut d_weights, values))?;
                 }
             }
         }
         let shaped = |values, like: &Tensor| Tensor::from_vec(values, like.shape(), &Device::Cpu).map(Some);
-        Ok((shaped(by_input, input)?, shaped(by_weights, weights)?))
+        Ok((shaped(d_input, input)?, shaped(d_weights, weights)?))
     }
 }

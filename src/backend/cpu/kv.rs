@@ -1,10 +1,11 @@
 //! Paged keys and values, and decode attention over them. An int8 cache is imitated: f32 holds its rounded values.
 
-use crate::backend::{KvFormat, PAGE_TOKENS, Row, Setup};
-use crate::model::Config;
+use crate::backend::{KvCache, KvFormat, PAGE_TOKENS, Paged, Setup};
+use crate::model::Heads;
 
 pub struct Pages {
-    config: Config,
+    heads: Heads,
+    layers: usize,
     format: KvFormat,
     /// Each is `[layer][token][keys, then values]`, and is allocated when it is first written.
     pages: Vec<Vec<f32>>,
@@ -12,11 +13,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn new(setup: &Setup) -> Self {
-        Self { config: setup.config.clone(), format: setup.kv, pages: Vec::new() }
-    }
-
-    pub fn release(&mut self) {
-        self.pages.clear();
+        Self { heads: setup.config.heads(), layers: setup.config.layers.len(), format: setup.kv, pages: Vec::new() }
     }
 
     /// Brings a row of queries, keys and values into the form that the cache holds and is searched with.
@@ -24,58 +21,56 @@ impl Pages {
         if self.format == KvFormat::Native {
             return;
         }
-        let config = &self.config;
-        let (queries, kv) = qkv.split_at_mut(config.q_width());
-        let keys = &mut kv[..config.kv_width()];
+        let (queries, kv) = qkv.split_at_mut(self.heads.q_width());
+        let keys = &mut kv[..self.heads.kv_width()];
         // Both steps spread the keys' outlier channels, and leave every product of a query and a key as it was.
         if let Some(weights) = qk_norm {
             let scales = balancing_scales(weights);
             queries.iter_mut().zip(scales.iter().cycle()).for_each(|(query, scale)| *query *= scale);
             keys.iter_mut().zip(scales.iter().cycle()).for_each(|(key, scale)| *key /= scale);
         }
-        queries.chunks_mut(config.head_dim).chain(keys.chunks_mut(config.head_dim)).for_each(hadamard);
-        kv.chunks_mut(config.head_dim).for_each(round_to_int8);
+        queries.chunks_mut(self.heads.dim).chain(keys.chunks_mut(self.heads.dim)).for_each(hadamard);
+        kv.chunks_mut(self.heads.dim).for_each(round_to_int8);
     }
 
-    /// Keeps the keys and values of an encoded row as token number `index` of `pages`.
-    pub fn store(&mut self, layer: usize, pages: &[u32], index: usize, qkv: &[f32]) {
-        let (page, kv) = (pages[index / PAGE_TOKENS] as usize, &qkv[self.config.q_width()..]);
+    /// Keeps the keys and values of an encoded row as the token that follows those of `after`.
+    pub fn store(&mut self, layer: usize, after: Paged<'_>, qkv: &[f32]) {
+        let (page, slot) = (after.pages[after.tokens / PAGE_TOKENS] as usize, after.tokens % PAGE_TOKENS);
+        let kv = &qkv[self.heads.q_width()..];
         if page >= self.pages.len() {
             self.pages.resize(page + 1, Vec::new());
         }
-        self.pages[page].resize(self.config.layers * PAGE_TOKENS * kv.len(), 0.0);
-        self.pages[page][(layer * PAGE_TOKENS + index % PAGE_TOKENS) * kv.len()..][..kv.len()].copy_from_slice(kv);
+        self.pages[page].resize(self.layers * PAGE_TOKENS * kv.len(), 0.0);
+        self.pages[page][(layer * PAGE_TOKENS + slot) * kv.len()..][..kv.len()].copy_from_slice(kv);
     }
 
-    fn tokens(&self, layer: usize, pages: &[u32], count: usize) -> impl Iterator<Item = &[f32]> {
-        let width = 2 * self.config.kv_width();
+    fn tokens(&self, layer: usize, paged: Paged<'_>) -> impl Iterator<Item = &[f32]> {
+        let width = 2 * self.heads.kv_width();
         let of_page =
             move |&page: &u32| self.pages[page as usize][layer * PAGE_TOKENS * width..].chunks(width).take(PAGE_TOKENS);
-        pages.iter().flat_map(of_page).take(count)
+        paged.pages.iter().flat_map(of_page).take(paged.tokens)
     }
 
-    /// Adds to `output` what an encoded row's queries read from `row`'s prefix and the first `own` tokens after it.
-    pub fn attend(&self, layer: usize, row: &Row<'_>, own: usize, qkv: &[f32], output: &mut [f32]) {
-        let config = &self.config;
-        let prefix = self.tokens(layer, row.prefix.pages, row.prefix.tokens.len());
-        let tokens: Vec<&[f32]> = prefix.chain(self.tokens(layer, row.pages, own)).collect();
-        let (size, group) = (config.head_dim, config.heads / config.kv_heads);
-        for (head, (output, query)) in output.chunks_mut(size).zip(qkv.chunks(size)).enumerate() {
-            let key = head / group * size;
+    /// What an encoded row's queries read from a cache, `[q_width]`.
+    pub fn attend(&self, layer: usize, cache: KvCache<'_>, qkv: &[f32]) -> Vec<f32> {
+        let heads = self.heads;
+        let tokens: Vec<&[f32]> = self.tokens(layer, cache.prefix).chain(self.tokens(layer, cache.own)).collect();
+        let mut attended = vec![0.0; heads.q_width()];
+        for (head, (output, query)) in attended.chunks_mut(heads.dim).zip(qkv.chunks(heads.dim)).enumerate() {
+            let key = head / heads.group() * heads.dim;
+            let value = heads.kv_width() + key;
             let scores: Vec<f32> =
-                tokens.iter().map(|token| dot(query, &token[key..]) / (size as f32).sqrt()).collect();
-            let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            let mut total = 0.0;
+                tokens.iter().map(|token| dot(query, &token[key..]) / (heads.dim as f32).sqrt()).collect();
+            let row_max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            let mut row_sum = 0.0;
             for (token, score) in tokens.iter().zip(scores) {
-                let weight = (score - largest).exp();
-                total += weight;
-                output
-                    .iter_mut()
-                    .zip(&token[config.kv_width() + key..])
-                    .for_each(|(sum, value)| *sum += weight * value);
+                let weight = (score - row_max).exp();
+                row_sum += weight;
+                output.iter_mut().zip(&token[value..]).for_each(|(sum, value)| *sum += weight * value);
             }
-            output.iter_mut().for_each(|sum| *sum /= total);
+            output.iter_mut().for_each(|sum| *sum /= row_sum);
         }
+        attended
     }
 }
 

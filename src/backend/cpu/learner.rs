@@ -1,188 +1,168 @@
 //! Forward and backward passes. Autograd runs one layer at a time, so only that layer's gradients are ever held twice.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
 use rayon::prelude::*;
 
-use super::graph::{Piece, backward_from, gradient_of, with_values};
-use super::network::{Rotary, sequence};
+use super::attention::Context;
+use super::graph::{backward_from, gradient_of, with_values};
+use super::network::Network;
 use super::parameters::Parameter;
 use super::softmax::Distribution;
-use super::state::State;
-use super::{CpuBackend, networks};
-use crate::backend::{AdamStep, Learner, PackedGroup, Pass, Scores, StatePart};
-use crate::model::Config;
+use super::state::{Gradient, State};
+use crate::backend::{AdamStep, Backward, Learner, MemoryPlan, NO_REFERENCE, Packed, Scorer, Scores};
 
 /// The head takes as many rows at a time as give this many logits.
 pub const HEAD_CHUNK_LOGITS: usize = 1 << 25;
-const ENGINE_ALONE: &str = "the back end was built for evaluation alone";
 
-/// A micro-batch as rows: each group's prefix once, then for each answer the tokens that predict it.
-struct Packed {
-    tokens: Vec<u32>,
-    rotary: Rotary,
-    sequences: Arc<[Piece]>,
-    /// For each answer token, the row that predicts it.
-    predicting_rows: Vec<u32>,
-    targets: Vec<u32>,
+pub struct CpuLearner<'a> {
+    pub policy: &'a Network,
+    pub reference: Option<&'a Network>,
+    pub plan: MemoryPlan,
+    pub gradient: Gradient,
+    pub state: &'a mut State,
 }
 
 /// A layer's part of the graph, or that of a chunk of the head.
-struct Segment {
+struct Stage {
     input: Var,
     /// `None` if the plan has it computed again.
     output: Option<Tensor>,
 }
 
-pub struct Tape {
-    packed: Packed,
+/// One micro-batch on its way through one network.
+struct Pass<'a> {
+    network: &'a Network,
+    batch: &'a Packed,
     temperature: f32,
-    layers: Vec<Segment>,
-    head_chunks: Vec<Segment>,
+    context: Context,
+    scored_rows: Vec<u32>,
+    /// Scored rows that the head takes together.
+    chunk_rows: usize,
+    /// The layers' stages, then the head's.
+    tape: Vec<Stage>,
 }
 
-impl Packed {
-    fn new(config: &Config, batch: &[PackedGroup<'_>]) -> Result<Self> {
-        let (mut tokens, mut positions, mut sequences) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut predicting_rows, mut targets) = (Vec::new(), Vec::new());
-        for group in batch {
-            let (last, prefix) = group.prompt.split_last().context("a prompt has no tokens")?;
-            let prefix_rows = tokens.len()..tokens.len() + prefix.len();
-            tokens.extend(prefix);
-            positions.extend(0..prefix.len());
-            sequences.extend(sequence(0..0, prefix_rows.clone()));
-            for &answer in &group.answers {
-                let rows = tokens.len()..tokens.len() + answer.len();
-                tokens.extend([last].into_iter().chain(answer).take(answer.len()));
-                positions.extend(prefix.len()..prefix.len() + answer.len());
-                sequences.extend(sequence(prefix_rows.clone(), rows.clone()));
-                predicting_rows.extend(rows.map(|row| row as u32));
-                targets.extend(answer);
-            }
-        }
-        let rotary = Rotary::new(config, &positions)?;
-        Ok(Self { tokens, rotary, sequences: sequences.into(), predicting_rows, targets })
+#[derive(Clone, Copy)]
+enum Keep {
+    Nothing,
+    Inputs,
+    Graphs,
+}
+
+impl CpuLearner<'_> {
+    fn pass<'a>(&self, network: &'a Network, batch: &'a Packed, temperature: f32) -> Result<Pass<'a>> {
+        let (rows, planned) = (batch.rows(), self.plan.micro_batch_tokens);
+        ensure!(rows <= planned, "a micro-batch has {rows} rows, and the plan allows {planned}");
+        Ok(Pass {
+            network,
+            batch,
+            temperature,
+            context: Context::new(batch),
+            scored_rows: batch.scored.iter().cloned().flatten().map(|row| row as u32).collect(),
+            chunk_rows: HEAD_CHUNK_LOGITS / network.embedding.variable.dim(0)?,
+            tape: Vec::new(),
+        })
     }
 }
 
-impl Learner for CpuBackend {
-    fn forward(&mut self, batch: &[PackedGroup<'_>], pass: Pass, temperature: f32) -> Result<Scores> {
-        self.pages.release();
-        self.tape = None;
-        let network = match pass {
-            Pass::Reference => self.reference.as_ref().context("the starting weights were not kept")?,
-            Pass::Train | Pass::Score => &self.learner,
+impl Learner for CpuLearner<'_> {
+    fn score(&mut self, scorer: Scorer, batch: &Packed, temperature: f32) -> Result<Scores> {
+        let network = match scorer {
+            Scorer::Policy => self.policy,
+            Scorer::Reference => self.reference.context(NO_REFERENCE)?,
         };
-        let (packed, vocab) = (Packed::new(&self.setup.config, batch)?, self.setup.config.vocab);
-        let (rows, planned) = (packed.tokens.len(), self.plan.micro_batch_tokens);
-        ensure!(rows <= planned, "a micro-batch has {rows} rows, and the plan allows {planned}");
-        let (mut layers, mut head_chunks, mut scores) = (Vec::new(), Vec::new(), Scores::default());
-        let record = |segments: &mut Vec<Segment>, input, output| {
-            if pass == Pass::Train {
-                segments.push(Segment { input, output: (!self.plan.recompute).then_some(output) });
-            }
-        };
+        self.pass(network, batch, temperature)?.forward(Keep::Nothing)
+    }
 
-        let mut stream = network.embed(&packed.tokens)?;
-        for layer in &network.layers {
+    fn forward<'a>(&'a mut self, batch: &'a Packed, temperature: f32) -> Result<(Scores, Backward<'a>)> {
+        let mut pass = self.pass(self.policy, batch, temperature)?;
+        let scores = pass.forward(if self.plan.recompute { Keep::Inputs } else { Keep::Graphs })?;
+        Ok((scores, Box::new(|d_logprobs| pass.backward(d_logprobs, self.state, &mut self.gradient))))
+    }
+
+    fn gradient_norm(&mut self) -> Result<f64> {
+        Ok(self.gradient.norm())
+    }
+
+    fn apply_gradient(self: Box<Self>, step: AdamStep) -> Result<()> {
+        self.state.apply(&self.gradient, step);
+        Ok(())
+    }
+}
+
+impl Pass<'_> {
+    fn forward(&mut self, keep: Keep) -> Result<Scores> {
+        let mut record = |input, output| match keep {
+            Keep::Nothing => {}
+            Keep::Inputs => self.tape.push(Stage { input, output: None }),
+            Keep::Graphs => self.tape.push(Stage { input, output: Some(output) }),
+        };
+        let mut stream = self.network.embed(&self.batch.tokens)?;
+        for layer in &self.network.layers {
             let input = Var::from_tensor(&stream)?;
-            let output = layer.forward(&input, &packed.rotary, &packed.sequences)?;
+            let output = layer.forward(&input, &self.context)?;
             stream = output.detach();
-            record(&mut layers, input, output);
+            record(input, output);
         }
-        let chunk = HEAD_CHUNK_LOGITS / vocab;
-        for (rows, targets) in packed.predicting_rows.chunks(chunk).zip(packed.targets.chunks(chunk)) {
+        let mut scores = Scores::default();
+        for (rows, targets) in self.scored_rows.chunks(self.chunk_rows).zip(self.batch.targets.chunks(self.chunk_rows))
+        {
             let input = Var::from_tensor(&stream.index_select(&Tensor::new(rows, &Device::Cpu)?, 0)?)?;
-            let logits = network.head.logits(&input)?;
+            let logits = self.network.head.logits(&input)?;
             let score = |(logits, &target): (&[f32], &u32)| {
-                let distribution = Distribution::new(logits, temperature);
+                let distribution = Distribution::new(logits, self.temperature);
                 (distribution.logprob(target), distribution.entropy())
             };
+            let vocab = logits.dim(1)?;
             let (logprobs, entropies): (Vec<_>, Vec<_>) =
                 with_values(&logits, |logits| logits.par_chunks(vocab).zip(targets).map(score).unzip())?;
             scores.logprobs.extend(logprobs);
             scores.entropies.extend(entropies);
-            record(&mut head_chunks, input, logits);
+            record(input, logits);
         }
-        self.tape = (pass == Pass::Train).then_some(Tape { packed, temperature, layers, head_chunks });
         Ok(scores)
     }
 
-    fn backward(&mut self, derivatives: &[f32]) -> Result<()> {
-        let Tape { packed, temperature, layers, head_chunks } =
-            self.tape.take().context("no training pass came before")?;
-        let (state, network) = (self.state.as_mut().context(ENGINE_ALONE)?, &self.learner);
-        let Config { vocab, hidden, .. } = self.setup.config;
-        ensure!(derivatives.len() == packed.targets.len(), "each answer token needs one derivative");
+    fn backward(mut self, d_logprobs: &[f32], state: &State, gradient: &mut Gradient) -> Result<()> {
+        ensure!(d_logprobs.len() == self.batch.targets.len(), "a backward pass needs one gradient for each log-prob");
+        let network = self.network;
+        // Adds a stage's gradients by its parameters to the total, and returns the one by its input.
+        let mut differentiate = |parameters: Vec<&Parameter>, input: &Var, output: &Tensor, d_output: &Tensor| {
+            let gradients = backward_from(output, d_output)?;
+            for parameter in parameters {
+                gradient.add(state, parameter, &gradient_of(&gradients, &parameter.variable)?)?;
+            }
+            anyhow::Ok(gradient_of(&gradients, input)?)
+        };
 
-        let mut by_stream = Tensor::zeros((packed.tokens.len(), hidden), DType::F32, &Device::Cpu)?;
-        for (Segment { input, output }, start) in head_chunks.into_iter().zip((0..).step_by(HEAD_CHUNK_LOGITS / vocab))
-        {
+        let hidden = network.embedding.variable.dim(1)?;
+        let mut d_stream = Tensor::zeros((self.batch.rows(), hidden), DType::F32, &Device::Cpu)?;
+        let head_stages = self.tape.split_off(network.layers.len());
+        for (Stage { input, output }, start) in head_stages.into_iter().zip((0..).step_by(self.chunk_rows)) {
+            let chunk = start..start + input.dim(0)?;
             let logits = output.map_or_else(|| network.head.logits(&input), Ok)?;
-            let (mut by_logits, chunk) = (vec![0.0; logits.elem_count()], start..start + input.dim(0)?);
-            with_values(&logits, |logits| {
-                let tokens = packed.targets[chunk.clone()].par_iter().zip(&derivatives[chunk.clone()]);
-                (logits.par_chunks(vocab), by_logits.par_chunks_mut(vocab), tokens).into_par_iter().for_each(
-                    |(logits, by_logits, (&target, &derivative))| {
-                        Distribution::new(logits, temperature).differentiate(target, derivative, by_logits);
-                    },
-                );
-            })?;
-            let by_logits = Tensor::from_vec(by_logits, logits.shape(), &Device::Cpu)?;
-            let by_rows = differentiate(state, &network.head.parameters(), &input, &logits, &by_logits)?;
-            by_stream =
-                by_stream.index_add(&Tensor::new(&packed.predicting_rows[chunk], &Device::Cpu)?, &by_rows, 0)?;
+            let d_logits = self.d_logits(&logits, &self.batch.targets[chunk.clone()], &d_logprobs[chunk.clone()])?;
+            let d_rows = differentiate(network.head.parameters(), &input, &logits, &d_logits)?;
+            d_stream = d_stream.index_add(&Tensor::new(&self.scored_rows[chunk], &Device::Cpu)?, &d_rows, 0)?;
         }
-        for (layer, Segment { input, output }) in network.layers.iter().zip(layers).rev() {
-            let output = output.map_or_else(|| layer.forward(&input, &packed.rotary, &packed.sequences), Ok)?;
-            by_stream = differentiate(state, &layer.parameters(), &input, &output, &by_stream)?;
+        for (layer, Stage { input, output }) in network.layers.iter().zip(self.tape).rev() {
+            let output = output.map_or_else(|| layer.forward(&input, &self.context), Ok)?;
+            d_stream = differentiate(layer.parameters(), &input, &output, &d_stream)?;
         }
-        state.accumulate_rows(&network.embedding, &packed.tokens, &by_stream)
+        gradient.add_rows(state, &network.embedding, &self.batch.tokens, &d_stream)
     }
 
-    fn gradient_norm(&mut self) -> Result<f64> {
-        Ok(self.state.as_ref().context(ENGINE_ALONE)?.gradient_norm())
+    fn d_logits(&self, logits: &Tensor, targets: &[u32], d_logprobs: &[f32]) -> Result<Tensor> {
+        let (vocab, temperature) = (logits.dim(1)?, self.temperature);
+        let mut d_logits = vec![0.0; logits.elem_count()];
+        with_values(logits, |logits| {
+            (logits.par_chunks(vocab), d_logits.par_chunks_mut(vocab), targets, d_logprobs).into_par_iter().for_each(
+                |(logits, d_logits, &target, &d_logprob)| {
+                    Distribution::new(logits, temperature).backward(target, d_logprob, d_logits);
+                },
+            );
+        })?;
+        Ok(Tensor::from_vec(d_logits, logits.shape(), &Device::Cpu)?)
     }
-
-    fn apply_gradient(&mut self, step: Option<AdamStep>) -> Result<()> {
-        self.state.as_mut().context(ENGINE_ALONE)?.apply_gradient(step);
-        Ok(())
-    }
-
-    fn update_weights(&mut self) -> Result<()> {
-        let state = self.state.as_ref().context(ENGINE_ALONE)?;
-        // The old layers go first, so that they are not held beside the new ones.
-        self.tape = None;
-        self.engine.layers.clear();
-        self.learner.layers.clear();
-        (self.engine, self.learner) = networks(&self.setup, state)?;
-        Ok(())
-    }
-
-    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {
-        into.copy_from_slice(self.state.as_mut().context(ENGINE_ALONE)?.part(part));
-        Ok(())
-    }
-
-    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()> {
-        self.state.as_mut().context(ENGINE_ALONE)?.part(part)[offset..][..values.len()].copy_from_slice(values);
-        Ok(())
-    }
-}
-
-/// Adds a segment's gradients by its `parameters` to the state, and returns the one by its input.
-fn differentiate(
-    state: &mut State,
-    parameters: &[&Parameter],
-    input: &Var,
-    output: &Tensor,
-    by_output: &Tensor,
-) -> Result<Tensor> {
-    let gradients = backward_from(output, by_output)?;
-    for parameter in parameters {
-        state.accumulate(parameter, &gradient_of(&gradients, &parameter.variable)?)?;
-    }
-    Ok(gradient_of(&gradients, input)?)
 }

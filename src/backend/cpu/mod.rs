@@ -1,9 +1,11 @@
 //! The CPU back end: candle with autograd, in f32. It runs anywhere, and the CUDA back end is tested against it.
 
+mod attention;
 mod engine;
 mod graph;
 mod kv;
 mod learner;
+mod mlp;
 mod network;
 mod parameters;
 mod plan;
@@ -14,13 +16,13 @@ mod tests;
 
 use std::{env, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::{Backend, Device, MemoryPlan, Planned, Setup};
+use super::{Backend, Device, Engine, Learner, MemoryPlan, ONLY_EVALUATES, Planned, Setup, StatePart};
 use crate::model::WeightSource;
 use crate::quant::Format;
-use kv::Pages;
-use learner::Tape;
+use engine::CpuEngine;
+use learner::CpuLearner;
 use network::Network;
 use state::State;
 
@@ -64,8 +66,7 @@ impl Device for Cpu {
         let state = setup.training.map(|_| State::new(setup, weights)).transpose()?;
         let (engine, learner) = networks(setup, weights)?;
         let reference = setup.training.is_some_and(|training| training.reference).then(|| learner.clone());
-        let (setup, pages) = (setup.clone(), Pages::new(setup));
-        Ok(Box::new(CpuBackend { setup, plan, engine, learner, reference, state, pages, tape: None }))
+        Ok(Box::new(CpuBackend { setup: setup.clone(), plan, engine, learner, reference, state }))
     }
 }
 
@@ -77,12 +78,38 @@ struct CpuBackend {
     reference: Option<Network>,
     /// `None` for an engine alone.
     state: Option<State>,
-    pages: Pages,
-    /// What the last `Pass::Train` left for `backward`.
-    tape: Option<Tape>,
 }
 
 impl Backend for CpuBackend {
+    fn engine(&mut self) -> Box<dyn Engine + '_> {
+        Box::new(CpuEngine::new(&self.engine, &self.setup, self.plan))
+    }
+
+    fn learner(&mut self) -> Result<Box<dyn Learner + '_>> {
+        let state = self.state.as_mut().context(ONLY_EVALUATES)?;
+        let (policy, reference) = (&self.learner, self.reference.as_ref());
+        Ok(Box::new(CpuLearner { policy, reference, plan: self.plan, gradient: state.zero_gradient(), state }))
+    }
+
+    fn update_weights(&mut self) -> Result<()> {
+        let state = self.state.as_ref().context(ONLY_EVALUATES)?;
+        // The old layers go first, so that they are not held beside the new ones.
+        self.engine.layers.clear();
+        self.learner.layers.clear();
+        (self.engine, self.learner) = networks(&self.setup, state)?;
+        Ok(())
+    }
+
+    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {
+        into.copy_from_slice(self.state.as_mut().context(ONLY_EVALUATES)?.part(part));
+        Ok(())
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()> {
+        self.state.as_mut().context(ONLY_EVALUATES)?.part(part)[offset..][..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
     fn peak_memory_bytes(&self) -> Option<u64> {
         proc_bytes("/proc/self/status", "VmHWM:")
     }

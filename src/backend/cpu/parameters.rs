@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor, Var};
 
-use crate::model::{Layout, Role, TensorSpec, WeightSource};
+use crate::model::{Key, Layout, Role, TensorSpec, WeightSource};
 use crate::quant::{self, Format};
 
 /// Adjacent tensors of the layout as one variable.
@@ -20,21 +20,17 @@ pub struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Joins the tensors named `prefix` and one of `names`.
-    pub fn load(&self, prefix: &str, names: &[&str]) -> Result<Parameter> {
-        let find = |name| self.layout.find(&format!("{prefix}{name}")).cloned().context("the layout lacks a tensor");
-        let specs = names.iter().map(find).collect::<Result<Vec<_>>>()?;
-        let mut values = self.values(&specs[0])?;
-        for spec in &specs[1..] {
+    pub fn load(&self, key: Key) -> Result<Parameter> {
+        let joined = self.layout.parameter(key).with_context(|| format!("the model has no {key:?}"))?;
+        let mut values = self.values(&joined.tensors[0])?;
+        for spec in &joined.tensors[1..] {
             values.append(&mut self.values(spec)?);
         }
-        let variable = match specs[0].shape[..] {
-            [_, inputs] => {
-                Var::from_vec(values, (specs.iter().map(|spec| spec.shape[0]).sum::<usize>(), inputs), &Device::Cpu)?
-            }
-            _ => Var::new(values, &Device::Cpu)?,
+        let variable = match joined.role() {
+            Role::Vector => Var::new(values, &Device::Cpu)?,
+            _ => Var::from_vec(values, (joined.rows(), joined.columns()), &Device::Cpu)?,
         };
-        Ok(Parameter { variable: variable.into_inner(), specs })
+        Ok(Parameter { variable: variable.into_inner(), specs: joined.tensors.to_vec() })
     }
 
     /// What the tensor's blocks stand for, where the format quantizes it.

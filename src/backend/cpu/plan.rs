@@ -14,7 +14,7 @@ const GIB: f64 = (1 << 30) as f64;
 const WORKING_BYTES: usize = 2 << 30;
 const MICRO_BATCH_TOKENS: usize = 1024;
 pub const DECODE_BATCH: usize = 256;
-pub const PREFILL_TOKENS: usize = 1024;
+pub const APPEND_TOKENS: usize = 1024;
 
 /// Bytes, by what they grow with.
 struct Costs {
@@ -41,14 +41,14 @@ impl Costs {
                 networks * model + state + 3 * (head + logits)
             }
         };
-        let layer = 7 * config.hidden + 3 * config.qkv_width() + 3 * config.intermediate;
+        let layer = 7 * config.hidden + 3 * config.heads().qkv_width() + 3 * config.intermediate();
         let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };
         Self {
             // The mapped weight files, and what the allocator holds back, come to about one more model.
             fixed: 4 * (fixed + model),
-            kv_token: 4 * 2 * config.layers * config.kv_width(),
-            kept_row: row_bytes(config.layers * layer + config.vocab),
-            recomputed_row: row_bytes(config.layers * config.hidden),
+            kv_token: 4 * 2 * config.layers.len() * config.heads().kv_width(),
+            kept_row: row_bytes(config.layers.len() * layer + config.vocab),
+            recomputed_row: row_bytes(config.layers.len() * config.hidden),
         }
     }
 

@@ -42,11 +42,11 @@ impl<'a> Distribution<'a> {
         self.masses.iter().position(passes).map(|token| token as u32)
     }
 
-    /// Writes the loss's derivative by each logit, given its `derivative` by the log-prob of `token`.
-    pub fn differentiate(&self, token: u32, derivative: f32, by_logits: &mut [f32]) {
-        let scale = derivative / self.temperature;
+    /// Writes the loss's gradient by each logit, given that by the log-prob of `token`.
+    pub fn backward(&self, token: u32, d_logprob: f32, d_logits: &mut [f32]) {
+        let scale = d_logprob / self.temperature;
         let per_mass = -scale / self.total as f32;
-        by_logits.iter_mut().zip(&self.masses).for_each(|(by_logit, mass)| *by_logit = per_mass * mass);
-        by_logits[token as usize] += scale;
+        d_logits.iter_mut().zip(&self.masses).for_each(|(d_logit, mass)| *d_logit = per_mass * mass);
+        d_logits[token as usize] += scale;
     }
 }

@@ -1,13 +1,13 @@
-//! The f32 weights that training changes, with their gradient and Adam's moments.
+//! The f32 weights that training changes, Adam's moments, and a gradient.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use super::graph::{add_into, with_values};
 use super::parameters::Parameter;
 use crate::backend::{AdamStep, Lora, Setup, StatePart};
-use crate::model::{Layout, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
+use crate::model::{Layout, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
 
 /// Elements that one thread takes at a time. It fixes the order of the norm's sum.
 const CHUNK: usize = 1 << 16;
@@ -15,7 +15,6 @@ const CHUNK: usize = 1 << 16;
 pub struct State {
     layout: Layout,
     weights: Vec<f32>,
-    gradient: Vec<f32>,
     moments: [Vec<f32>; 2],
     /// With LoRA the arrays above hold the adapter, and these are the model's frozen weights.
     base: Option<(Lora, Vec<f32>)>,
@@ -33,7 +32,7 @@ impl State {
             Some(lora) => (zeros(), Some((lora, start))),
             None => (start, None),
         };
-        Ok(Self { weights, gradient: zeros(), moments: [zeros(), zeros()], base, layout })
+        Ok(Self { weights, moments: [zeros(), zeros()], base, layout })
     }
 
     pub fn part(&mut self, part: StatePart) -> &mut [f32] {
@@ -44,84 +43,82 @@ impl State {
         }
     }
 
-    /// Adds a gradient by a network's parameter. Where that is quantized, this passes straight through the rounding.
-    pub fn accumulate(&mut self, parameter: &Parameter, gradient: &Tensor) -> Result<()> {
-        let Some((lora, _)) = self.base else {
-            let sums = self.gradient[parameter.specs[0].offset..].par_chunks_mut(CHUNK);
-            return Ok(with_values(gradient, |values| {
+    pub fn zero_gradient(&self) -> Gradient {
+        Gradient(vec![0.0; self.weights.len()])
+    }
+
+    pub fn apply(&mut self, gradient: &Gradient, step: AdamStep) {
+        let vectors = self.layout.matrix_elements();
+        for (range, decay) in [(0..vectors, step.weight_decay), (vectors..self.weights.len(), 0.0)] {
+            let [first, second] = self.moments.each_mut().map(|moment| moment[range.clone()].par_chunks_mut(CHUNK));
+            let (weights, gradient) = (&mut self.weights[range.clone()], &gradient.0[range]);
+            (weights.par_chunks_mut(CHUNK), gradient.par_chunks(CHUNK), first, second).into_par_iter().for_each(
+                |(weights, gradient, first, second)| {
+                    adamw(AdamStep { weight_decay: decay, ..step }, weights, gradient, [first, second]);
+                },
+            );
+        }
+    }
+}
+
+/// Laid out as the state's weights.
+pub struct Gradient(Vec<f32>);
+
+impl Gradient {
+    /// Adds the gradient by a network's parameter. Where that is quantized, this passes straight through the rounding.
+    pub fn add(&mut self, state: &State, parameter: &Parameter, d_parameter: &Tensor) -> Result<()> {
+        let Some((lora, _)) = state.base else {
+            let sums = self.0[parameter.specs[0].offset..].par_chunks_mut(CHUNK);
+            return Ok(with_values(d_parameter, |values| {
                 sums.zip(values.par_chunks(CHUNK)).for_each(|(sums, values)| add_into(sums, values))
             })?);
         };
-        let mut first_output = 0;
-        for spec in parameter.specs.iter().filter(|spec| spec.role == Role::Projection) {
-            let by_matrix = gradient.narrow(0, first_output, spec.shape[0])?;
-            first_output += spec.shape[0];
-            let [a, b] = factors(&self.layout, spec)?;
+        let mut first_row = 0;
+        for spec in &parameter.specs {
+            let d_matrix = d_parameter.narrow(0, first_row, spec.shape[0])?;
+            first_row += spec.shape[0];
+            let Some([a, b]) = state.layout.factors(spec) else { continue };
             let tensor =
-                |spec: &TensorSpec| Tensor::from_slice(&self.weights[spec.range()], &spec.shape[..], &Device::Cpu);
-            let (by_a, by_b) = (tensor(b)?.t()?.matmul(&by_matrix)?, by_matrix.matmul(&tensor(a)?.t()?)?);
-            for (factor, by_factor) in [(a, by_a), (b, by_b)] {
-                let scaled = (by_factor * f64::from(lora.alpha / lora.rank as f32))?;
-                with_values(&scaled, |values| add_into(&mut self.gradient[factor.range()], values))?;
+                |spec: &TensorSpec| Tensor::from_slice(&state.weights[spec.range()], &spec.shape[..], &Device::Cpu);
+            let (d_a, d_b) = (tensor(b)?.t()?.matmul(&d_matrix)?, d_matrix.matmul(&tensor(a)?.t()?)?);
+            for (factor, d_factor) in [(a, d_a), (b, d_b)] {
+                let scaled = (d_factor * f64::from(lora.scale()))?;
+                with_values(&scaled, |values| add_into(&mut self.0[factor.range()], values))?;
             }
         }
         Ok(())
     }
 
     /// Adds the gradient by each token's row of the embedding, which LoRA leaves frozen.
-    pub fn accumulate_rows(&mut self, embedding: &Parameter, tokens: &[u32], gradient: &Tensor) -> Result<()> {
-        if self.base.is_none() {
-            for (&token, row) in tokens.iter().zip(gradient.to_vec2()?) {
-                add_into(&mut self.gradient[embedding.specs[0].offset + token as usize * row.len()..], &row);
+    pub fn add_rows(&mut self, state: &State, embedding: &Parameter, tokens: &[u32], d_rows: &Tensor) -> Result<()> {
+        if state.base.is_none() {
+            for (&token, row) in tokens.iter().zip(d_rows.to_vec2()?) {
+                add_into(&mut self.0[embedding.specs[0].offset + token as usize * row.len()..], &row);
             }
         }
         Ok(())
     }
 
-    pub fn gradient_norm(&self) -> f64 {
+    pub fn norm(&self) -> f64 {
         let squares = |chunk: &[f32]| chunk.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>();
-        self.gradient.par_chunks(CHUNK).map(squares).collect::<Vec<_>>().iter().sum::<f64>().sqrt()
-    }
-
-    pub fn apply_gradient(&mut self, step: Option<AdamStep>) {
-        if let Some(step) = step {
-            let vectors = self.layout.matrix_elements();
-            for (range, decay) in [(0..vectors, step.weight_decay), (vectors..self.weights.len(), 0.0)] {
-                let [first, second] = self.moments.each_mut().map(|moment| moment[range.clone()].par_chunks_mut(CHUNK));
-                let (weights, gradient) = (&mut self.weights[range.clone()], &self.gradient[range]);
-                (weights.par_chunks_mut(CHUNK), gradient.par_chunks(CHUNK), first, second).into_par_iter().for_each(
-                    |(weights, gradient, first, second)| {
-                        adamw(AdamStep { weight_decay: decay, ..step }, weights, gradient, [first, second]);
-                    },
-                );
-            }
-        }
-        self.gradient.fill(0.0);
+        self.0.par_chunks(CHUNK).map(squares).collect::<Vec<_>>().iter().sum::<f64>().sqrt()
     }
 }
 
 /// The model's current weights, with any adapter merged in.
 impl WeightSource for State {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        let bytes = match &self.base {
-            Some((lora, base)) if spec.role == Role::Projection => {
+        let bytes = match (&self.base, self.layout.factors(spec)) {
+            (Some((lora, base)), Some([a, b])) => {
                 let mut merged = base[spec.range()].to_vec();
-                let [a, b] = factors(&self.layout, spec)?.map(|factor| &self.weights[factor.range()]);
-                merge_lora(&mut merged, a, b, lora.rank, lora.alpha / lora.rank as f32);
+                merge_lora(&mut merged, &self.weights[a.range()], &self.weights[b.range()], lora.rank, lora.scale());
                 bytemuck::cast_slice::<f32, u8>(&merged).to_vec().into()
             }
-            Some((_, base)) => bytemuck::cast_slice(&base[spec.range()]).into(),
-            None => bytemuck::cast_slice(&self.weights[spec.range()]).into(),
+            (Some((_, base)), None) => bytemuck::cast_slice(&base[spec.range()]).into(),
+            (None, _) => bytemuck::cast_slice(&self.weights[spec.range()]).into(),
         };
         Ok(Stored { dtype: StoredType::F32, bytes })
     }
-}
-
-/// A projection's `lora_A` and `lora_B`.
-fn factors<'a>(adapter: &'a Layout, projection: &TensorSpec) -> Result<[&'a TensorSpec; 2]> {
-    let stem = projection.name.trim_end_matches(".weight");
-    let find = |factor| adapter.find(&format!("{stem}.{factor}.weight")).context("the adapter lacks a factor");
-    Ok([find("lora_A")?, find("lora_B")?])
 }
 
 fn adamw(step: AdamStep, weights: &mut [f32], gradient: &[f32], [first, second]: [&mut [f32]; 2]) {

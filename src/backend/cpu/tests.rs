@@ -3,14 +3,15 @@ use tempfile::TempDir;
 
 use super::{Cpu, plan};
 use crate::backend::{
-    AdamStep, Backend, Device, KvFormat, Lora, MemoryLimits, MemoryPlan, PackedGroup, Pass, Precision, Scores, Setup,
-    StatePart, Training, Workload,
+    AdamStep, Backend, Device, KvFormat, Lora, MemoryLimits, MemoryPlan, Packed, Precision, Scorer, Scores, Setup,
+    SharedPrompt, StatePart, Training, Workload, contract,
 };
 use crate::error::BadInput;
 use crate::model::{Config, Model, Stored, StoredType, TensorSpec, WeightSource};
 use crate::quant::Format;
 use crate::random;
 use crate::rollout::{self, Answer, Options, Request};
+use crate::sequence::Sequence;
 use crate::tiny_model::{EOS, TinyModel};
 
 const LORA: Lora = Lora { rank: 4, alpha: 8.0 };
@@ -69,13 +70,14 @@ impl Fixture {
 
     /// The gradient of `loss`.
     fn gradient(&self, backend: &mut dyn Backend) -> Vec<f32> {
-        let tokens = fixed_scores(backend, Pass::Train).logprobs.len();
-        backend.backward(&(0..tokens).map(derivative).collect::<Vec<_>>()).unwrap();
-        let norm = backend.gradient_norm().unwrap();
-        backend.apply_gradient(Some(READ_GRADIENT)).unwrap();
+        let (batch, mut learner) = (fixed_batch(), backend.learner().unwrap());
+        assert_eq!(learner.gradient_norm().unwrap(), 0.0);
+        let (_, backward) = learner.forward(&batch, 0.8).unwrap();
+        backward(&(0..batch.targets.len()).map(d_logprob).collect::<Vec<_>>()).unwrap();
+        let norm = learner.gradient_norm().unwrap();
+        learner.apply_gradient(READ_GRADIENT).unwrap();
         let gradient = self.read(backend, StatePart::FirstMoment);
         assert!((length(&gradient) / norm - 1.0).abs() < 1e-6);
-        assert_eq!(backend.gradient_norm().unwrap(), 0.0);
         gradient
     }
 }
@@ -88,23 +90,28 @@ fn length(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
-fn derivative(token: usize) -> f32 {
+fn d_logprob(token: usize) -> f32 {
     random::bell(random::draw(9, token as u64))
 }
 
-/// Has a prompt with no prefix, an answer of the stop token alone, and one that is longer than a piece of attention.
-fn fixed_scores(backend: &mut dyn Backend, pass: Pass) -> Scores {
-    let (prompt, long, short) = (tokens(1, 12), tokens(2, 67), tokens(3, 5));
-    let batch = [
-        PackedGroup { prompt: &prompt, answers: vec![&short, &[EOS], &long] },
-        PackedGroup { prompt: &[7], answers: vec![&short] },
-    ];
-    backend.forward(&batch, pass, 0.8).unwrap()
+/// Has a prompt with no prefix, an answer of the stop token alone, and one that is longer than a piece of attention
+/// and was not all sampled.
+fn fixed_batch() -> Packed {
+    let [short, stop] = [&tokens(3, 5)[..], &[EOS]].map(Sequence::of);
+    let long = Sequence { tokens: tokens(2, 67), sampled: vec![0..20, 31..67], logprobs: Vec::new() };
+    Packed::new(&[
+        SharedPrompt { prompt: &tokens(1, 12), sequences: vec![&short, &stop, &long] },
+        SharedPrompt { prompt: &[7], sequences: vec![&short] },
+    ])
+}
+
+fn fixed_scores(backend: &mut dyn Backend, scorer: Scorer) -> Scores {
+    backend.learner().unwrap().score(scorer, &fixed_batch(), 0.8).unwrap()
 }
 
 fn loss(backend: &mut dyn Backend) -> f64 {
-    let logprobs = fixed_scores(backend, Pass::Score).logprobs.into_iter().enumerate();
-    logprobs.map(|(token, logprob)| f64::from(derivative(token)) * f64::from(logprob)).sum()
+    let logprobs = fixed_scores(backend, Scorer::Policy).logprobs.into_iter().enumerate();
+    logprobs.map(|(token, logprob)| f64::from(d_logprob(token)) * f64::from(logprob)).sum()
 }
 
 fn prompts() -> [Vec<u32>; 3] {
@@ -119,18 +126,19 @@ fn roll_out(backend: &mut dyn Backend, temperature: f32) -> Vec<Vec<Answer>> {
         forced_lengths: None,
     });
     let options = Options { max_tokens: 35, temperature, stop_ids: &[EOS], stop_text: None };
-    rollout::generate(backend, &requests, &options, &mut |_| Ok(())).unwrap().groups
+    rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap().groups
 }
 
 /// The mean distance between the engine's log-probs and the learner's.
 fn gap(backend: &mut dyn Backend, temperature: f32) -> f32 {
     let (prompts, groups) = (prompts(), roll_out(backend, temperature));
-    let batch = [0, 1, 2].map(|group| PackedGroup {
+    let batch = [0, 1, 2].map(|group| SharedPrompt {
         prompt: &prompts[group],
-        answers: groups[group].iter().map(|answer| &answer.tokens[..]).collect(),
+        sequences: groups[group].iter().map(|answer| &answer.sequence).collect(),
     });
-    let learner = backend.forward(&batch, Pass::Score, if temperature == 0.0 { 1.0 } else { temperature });
-    let (learner, engine) = (learner.unwrap().logprobs, groups.iter().flatten().flat_map(|answer| &answer.logprobs));
+    let temperature = if temperature == 0.0 { 1.0 } else { temperature };
+    let learner = backend.learner().unwrap().score(Scorer::Policy, &Packed::new(&batch), temperature).unwrap().logprobs;
+    let engine = groups.iter().flatten().flat_map(|answer| &answer.sequence.logprobs);
     learner.iter().zip(engine).map(|(learner, engine)| (learner - engine).abs()).sum::<f32>() / learner.len() as f32
 }
 
@@ -148,20 +156,33 @@ fn engine_and_learner_agree_at_any_temperature_and_after_an_update() {
 }
 
 #[test]
+fn appended_and_sampled_tokens_can_alternate() {
+    for tiny in TinyModel::families() {
+        let mut fixture = Fixture::new(&tiny);
+        fixture.setup.workload = contract::WORKLOAD;
+        let backend = &mut *fixture.load();
+        let conversations = contract::converse(&mut *backend.engine());
+        let (engine, learner) = (conversations.logprobs(), conversations.score(backend));
+        assert_eq!(engine.len(), learner.len());
+        assert!(engine.iter().zip(learner).all(|(engine, learner)| (engine - learner).abs() < 1e-4));
+    }
+}
+
+#[test]
 fn samples_and_entropy_follow_the_distribution() {
     const SAMPLES: u64 = 4000;
     let backend = &mut *Fixture::new(&TinyModel::qwen2()).load();
-    let vocabulary: Vec<u32> = (0..128).collect();
-    let scores =
-        backend.forward(&[PackedGroup { prompt: &[9], answers: vocabulary.chunks(1).collect() }], Pass::Score, 0.7);
-    let Scores { logprobs, entropies } = scores.unwrap();
+    let each_token: Vec<_> = (0..128).map(|token| Sequence::of(&[token])).collect();
+    let batch = Packed::new(&[SharedPrompt { prompt: &[9], sequences: each_token.iter().collect() }]);
+    let Scores { logprobs, entropies } = backend.learner().unwrap().score(Scorer::Policy, &batch, 0.7).unwrap();
     assert!((logprobs.iter().map(|logprob| -logprob * logprob.exp()).sum::<f32>() - entropies[0]).abs() < 1e-4);
 
     let request = [Request { prompt: &[9], seeds: (0..SAMPLES).collect(), forced_lengths: None }];
     let options = Options { max_tokens: 1, temperature: 0.7, stop_ids: &[], stop_text: None };
-    let answers = rollout::generate(backend, &request, &options, &mut |_| Ok(())).unwrap().groups.remove(0);
+    let answers =
+        rollout::generate(&mut *backend.engine(), &request, &options, &mut |_| Ok(())).unwrap().groups.remove(0);
     for (token, logprob) in (0..).zip(logprobs) {
-        let count = answers.iter().filter(|answer| answer.tokens == [token]).count() as f32;
+        let count = answers.iter().filter(|answer| answer.sequence.tokens == [token]).count() as f32;
         let expected = SAMPLES as f32 * logprob.exp();
         assert!((count - expected).abs() < 4.5 * expected.sqrt() + 1.0, "token {token}: {count} for {expected}");
     }
@@ -202,7 +223,8 @@ fn neither_recomputation_nor_the_number_of_threads_changes_a_bit() {
         rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
             let plan = MemoryPlan { recompute, ..Cpu.plan(&fixture.setup).unwrap().plan };
             let backend = &mut *Cpu.load(&fixture.setup, plan, &fixture.model).unwrap();
-            assert_eq!(fixed_scores(backend, Pass::Train), fixed_scores(backend, Pass::Score));
+            let for_training = backend.learner().unwrap().forward(&fixed_batch(), 0.8).unwrap().0;
+            assert_eq!(for_training, fixed_scores(backend, Scorer::Policy));
             (fixture.gradient(backend), roll_out(backend, 1.0))
         })
     };
@@ -214,10 +236,10 @@ fn the_reference_keeps_the_starting_weights() {
     for (format, lora) in [(Format::Native, None), (Format::Q4K, None), (Format::Native, Some(LORA))] {
         let fixture = Fixture::new(&TinyModel::qwen2()).with(format, Training { matched: true, reference: true, lora });
         let backend = &mut *fixture.load();
-        let start = fixed_scores(backend, Pass::Score);
+        let start = fixed_scores(backend, Scorer::Policy);
         fixture.disturb(backend);
-        assert_eq!(fixed_scores(backend, Pass::Reference), start);
-        assert_ne!(fixed_scores(backend, Pass::Score), start);
+        assert_eq!(fixed_scores(backend, Scorer::Reference), start);
+        assert_ne!(fixed_scores(backend, Scorer::Policy), start);
     }
 }
 
@@ -281,7 +303,7 @@ fn updates_too_small_for_bf16_add_up_and_vectors_do_not_decay() {
     let start = fixture.read(backend, StatePart::Weights);
     for count in 1..=100 {
         let step = AdamStep { count, lr: 1e-6, betas: [0.9, 0.98], weight_decay: 1.0, ..READ_GRADIENT };
-        backend.apply_gradient(Some(step)).unwrap();
+        backend.learner().unwrap().apply_gradient(step).unwrap();
     }
     let (end, vectors) = (fixture.read(backend, StatePart::Weights), fixture.setup.trained_layout().matrix_elements());
     assert!((length(&end[..vectors]) / length(&start[..vectors]) - 0.9999).abs() < 5e-6);
@@ -292,10 +314,11 @@ fn updates_too_small_for_bf16_add_up_and_vectors_do_not_decay() {
 fn a_dropped_gradient_leaves_no_trace() {
     let fixture = Fixture::new(&TinyModel::qwen2());
     let backend = &mut *fixture.load();
-    let tokens = fixed_scores(backend, Pass::Train).logprobs.len();
-    backend.backward(&vec![f32::NAN; tokens]).unwrap();
-    assert!(backend.gradient_norm().unwrap().is_nan());
-    backend.apply_gradient(None).unwrap();
+    let (batch, mut learner) = (fixed_batch(), backend.learner().unwrap());
+    let (_, backward) = learner.forward(&batch, 0.8).unwrap();
+    backward(&vec![f32::NAN; batch.targets.len()]).unwrap();
+    assert!(learner.gradient_norm().unwrap().is_nan());
+    drop(learner);
     assert!(fixture.gradient(backend) == fixture.gradient(&mut *fixture.load()));
 }
 

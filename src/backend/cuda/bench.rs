@@ -3,18 +3,19 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Cuda;
+use super::matrix::matrix_shape;
 use super::ops::{
     Attended, Attention, Convert, DecodeAttention, DecodeBatch, DecodeRow, EngineMatrix, Epilogue, FoldedStream,
-    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rope, Rotation, Spill, layer_page_bytes, logits_stride,
+    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Spill, layer_page_bytes, logits_stride,
 };
-use super::packing::Packed;
 use super::plan::check_shape;
 use super::runtime::{Blas, Buffer, Card, Compiler, Gpu, Half, Operand, Product};
-use crate::backend::{KvFormat, PAGE_TOKENS, Precision};
-use crate::model::Config;
+use super::tiles::Tiles;
+use crate::backend::{KvFormat, PAGE_TOKENS, Packed, Precision};
+use crate::model::{Config, LayerSpec, Layout, Role};
 use crate::quant::Format;
 use crate::random;
 
@@ -131,23 +132,19 @@ impl KernelBench {
     fn load_products(&self, format: Format, batches: &[usize]) -> Result<Products> {
         let (bench, config, most) = (self.workbench()?, &self.config, batches.iter().copied().max().unwrap_or(1));
         let (gpu, matmul) = (&bench.gpu, Matmul::new(&self.compiler, config.norm_eps));
-        let shapes = [
-            (Epilogue::Accumulate, config.qkv_width(), config.hidden),
-            (Epilogue::Residual, config.hidden, config.q_width()),
-            (Epilogue::SwiGlu, 2 * config.intermediate, config.hidden),
-            (Epilogue::Residual, config.hidden, config.intermediate),
-            (Epilogue::Accumulate, config.vocab, config.hidden),
-        ]
-        .map(|(epilogue, rows, columns)| MatrixShape { format, epilogue, rows, columns });
+        let layout = Layout::model(config);
+        let projections = layout.parameters().filter(|parameter| parameter.role() == Role::Projection);
+        let shapes: Vec<_> =
+            projections.chain(layout.parameter(config.head())).map(|matrix| matrix_shape(matrix, format)).collect();
         for (&shape, &batch) in shapes.iter().flat_map(|shape| batches.iter().map(move |batch| (shape, batch))) {
             matmul.prepare(shape, batch);
         }
-        let largest = |size: fn(MatrixShape) -> usize| shapes.into_iter().map(size).max().unwrap_or(0);
+        let largest = |size: fn(MatrixShape) -> usize| shapes.iter().copied().map(size).max().unwrap_or(0);
         let wide = bench.wide(largest(|shape| shape.rows * shape.columns))?;
         let blocks = gpu.allocate(largest(Quantize::block_bytes))?;
         let quantizer = (format != Format::Native).then(|| Quantize::new(&self.compiler, format));
         let mut matrices = Vec::new();
-        for &shape in shapes[..4].iter().cycle().take(4 * config.layers).chain(&shapes[4..]) {
+        for &shape in &shapes {
             let matrix = EngineMatrix { shape, bytes: gpu.allocate(shape.bytes())? };
             match &quantizer {
                 Some(quantizer) => quantizer.run(gpu, wide, blocks, matrix)?,
@@ -168,7 +165,7 @@ impl KernelBench {
 
     pub fn products(&self, format: Format, batches: &[usize]) -> Result<Vec<ProductTiming>> {
         let (ours, native) = (self.load_products(format, batches)?, self.load_products(Format::Native, batches)?);
-        let (blas, layers) = (Blas::new(&native.bench.gpu, Precision::Bf16)?, 4 * self.config.layers);
+        let (blas, layers) = (Blas::new(&native.bench.gpu, Precision::Bf16)?, ours.matrices.len() - 1);
         let mut timings = Vec::new();
         for (what, part) in [("layers", 0..layers), ("head", layers..layers + 1)] {
             let (matrices, plain) = (&ours.matrices[part.clone()], &native.matrices[part]);
@@ -189,16 +186,18 @@ impl KernelBench {
     pub fn decode_attention(&self, kv: KvFormat, batches: &[usize]) -> Result<Vec<(f64, usize)>> {
         const PREFIX_PAGES: usize = 6;
         const OWN_PAGES: usize = 32;
-        let (config, attention) = (&self.config, DecodeAttention::new(&self.compiler, &self.config, kv, 0));
+        let (config, layers) = (&self.config, self.config.attention_layers());
+        let spec = config.layers.iter().find_map(LayerSpec::attention).context("the model has no attention")?;
+        let (heads, attention) = (spec.heads, DecodeAttention::new(&self.compiler, spec.heads, config.norm_eps, kv, 0));
         let time = |&batch: &usize| {
             let bench = self.workbench()?;
             let (gpu, first_own) = (&bench.gpu, batch.div_ceil(8) * PREFIX_PAGES);
-            let bytes = (first_own + batch * OWN_PAGES) * layer_page_bytes(config, kv);
+            let bytes = (first_own + batch * OWN_PAGES) * layer_page_bytes(heads, kv);
             let (prefix_tokens, limit) = ((PREFIX_PAGES * PAGE_TOKENS) as u32, (OWN_PAGES * PAGE_TOKENS) as u32);
             let row = |row| DecodeRow {
                 prefix_tokens,
-                generated: limit - 1,
-                limit,
+                own_tokens: limit - 1,
+                steps_left: 1,
                 table: (row * (PREFIX_PAGES + OWN_PAGES)) as u32,
             };
             let table = |row: usize| {
@@ -207,16 +206,15 @@ impl KernelBench {
             };
             let (rows, tables): (Vec<_>, Vec<_>) =
                 ((0..batch).map(row).collect(), (0..batch).flat_map(table).collect());
-            let turns = Rope::turns(config, (prefix_tokens + limit) as usize);
+            let cos_sin = spec.rotary.cos_sin(heads.dim, 0..(prefix_tokens + limit) as usize);
             let rotation = Rotation {
-                turns: gpu.upload(&turns, gpu.allocate(turns.len())?)?,
-                vectors: bench.wide(config.qkv_width())?,
+                cos_sin: gpu.upload(&cos_sin, gpu.allocate(cos_sin.len())?)?,
+                vectors: bench.wide(heads.qkv_width())?,
             };
             let rows = gpu.upload(&rows, gpu.allocate(batch)?)?;
             let decoding = DecodeBatch { rows, tables: gpu.upload(&tables, gpu.allocate(tables.len())?)?, teams: None };
-            let (projected, output) =
-                (bench.wide(batch * config.qkv_width())?, gpu.allocate(batch * config.q_width())?);
-            let layers: Vec<_> = (0..config.layers).map(|_| bench.narrow(bytes / 2)).collect::<Result<_>>()?;
+            let (projected, output) = (bench.wide(batch * heads.qkv_width())?, gpu.allocate(batch * heads.q_width())?);
+            let pools: Vec<_> = (0..layers).map(|_| bench.narrow(bytes / 2)).collect::<Result<_>>()?;
             let attend = |pages: &Buffer<Half>| {
                 attention.attend(
                     gpu,
@@ -227,26 +225,26 @@ impl KernelBench {
                     bench.spill,
                 )
             };
-            Ok((bench.seconds(|| layers.iter().try_for_each(attend))? / config.layers as f64, bytes))
+            Ok((bench.seconds(|| pools.iter().try_for_each(attend))? / layers as f64, bytes))
         };
         batches.iter().map(time).collect()
     }
 
     /// The seconds of the forward and the backward pass.
     pub fn attention(&self, sequences: usize, tokens: usize) -> Result<[f64; 2]> {
-        let (bench, config, rows) = (self.workbench()?, &self.config, sequences * tokens);
-        let (gpu, attention) = (&bench.gpu, Attention::new(&self.compiler, config));
-        let packed = Packed::of_prefixes(vec![0; rows].chunks(tokens));
+        let (bench, heads, rows) = (self.workbench()?, self.config.heads(), sequences * tokens);
+        let (gpu, attention) = (&bench.gpu, Attention::new(&self.compiler, heads));
+        let tiles = Tiles::new(&Packed::of_prefixes(vec![0; rows].chunks(tokens)).segments);
         let pass = Attended {
             rows,
-            query_tiles: gpu.upload(&packed.query_tiles, gpu.allocate(rows)?)?,
-            qkv: bench.narrow(rows * config.qkv_width())?,
-            output: gpu.allocate(rows * config.q_width())?,
-            log_sums: gpu.allocate(rows * config.heads)?,
+            query_tiles: gpu.upload(&tiles.queries, gpu.allocate(rows)?)?,
+            qkv: bench.narrow(rows * heads.qkv_width())?,
+            output: gpu.allocate(rows * heads.q_width())?,
+            log_sums: gpu.allocate(rows * heads.query)?,
         };
         let (key_tiles, slopes) =
-            (gpu.upload(&packed.key_tiles, gpu.allocate(rows)?)?, bench.narrow(rows * config.q_width())?);
-        let (baselines, gradient) = (gpu.allocate(rows * config.heads)?, gpu.allocate(rows * config.qkv_width())?);
+            (gpu.upload(&tiles.keys, gpu.allocate(rows)?)?, bench.narrow(rows * heads.q_width())?);
+        let (baselines, gradient) = (gpu.allocate(rows * heads.query)?, gpu.allocate(rows * heads.qkv_width())?);
         Ok([
             bench.seconds(|| attention.forward(gpu, pass))?,
             bench.seconds(|| attention.backward(gpu, pass, key_tiles, slopes, baselines, gradient))?,

@@ -4,156 +4,114 @@ mod bench;
 mod device;
 mod engine;
 mod learner;
+mod matrix;
+mod network;
 mod ops;
-mod packing;
-mod places;
 mod plan;
 mod runtime;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod transfer;
 mod weights;
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 
 pub use self::bench::KernelBench;
 pub use self::device::Cuda;
-use self::engine::{CudaEngine, EngineBuffers};
-use self::learner::{CudaLearner, LearnerBuffers, LearnerKernels};
-use self::ops::{AdamState, Spill};
-use self::places::Places;
+use self::engine::{EngineBuffers, EngineParts};
+use self::learner::{LearnerBuffers, LearnerParts};
+use self::network::Network;
+use self::ops::Spill;
 use self::runtime::{Blas, Buffer, Card, Carver, Compiler, Gpu};
 use self::transfer::{Transfer, TransferBuffers};
-use self::weights::Weights;
-use super::{
-    AdamStep, Backend, Burst, Capacity, Engine, Learner, MemoryPlan, PackedGroup, Pass, Prefix, Row, Sampling, Scores,
-    Setup, StatePart,
-};
+use self::weights::{RunWeights, Trained};
+use super::{Backend, Engine, Learner, MemoryPlan, ONLY_EVALUATES, Setup, StatePart};
 use crate::model::WeightSource;
 
-/// What stays on the card while the engine and the learner take turns on the arena.
-struct Resident {
+/// What every network needs of the card, whichever has the turn.
+struct Context {
     gpu: Gpu,
-    setup: Setup,
-    places: Places,
-    weights: Weights,
-    spill: Spill,
     blas: Blas,
+    spill: Spill,
 }
-
-impl Resident {
-    fn trained(&self) -> Result<AdamState> {
-        self.weights.trained.context(ONLY_EVALUATES)
-    }
-
-    fn state(&self, part: StatePart) -> Result<Buffer<f32>> {
-        self.trained().map(|state| match part {
-            StatePart::Weights => state.weights,
-            StatePart::FirstMoment => state.first_moment,
-            StatePart::SecondMoment => state.second_moment,
-        })
-    }
-}
-
-const ONLY_EVALUATES: &str = "this back end was built for evaluation only";
 
 struct CudaBackend {
-    engine: CudaEngine,
-    learner: Option<CudaLearner>,
+    engine: EngineParts,
+    learner: Option<LearnerParts>,
     transfer: Transfer,
-    resident: Resident,
+    policy: Network,
+    reference: Option<Network>,
+    /// Last, as it frees the memory and the modules that the others point to.
+    context: Context,
 }
 
 impl CudaBackend {
     fn load(card: &Card, setup: &Setup, plan: MemoryPlan, source: &dyn WeightSource) -> Result<Self> {
-        let (gpu, places) = (Gpu::new(card)?, Places::new(setup));
-        let weights = gpu.carve(|carver| Weights::carve(carver, setup, &places))?;
+        let gpu = Gpu::new(card)?;
+        let RunWeights { trained, policy, reference } = gpu.carve(|carver| RunWeights::carve(carver, setup))?;
         let spill = gpu.carve(|carver| Spill::carve(carver, card.target))?;
-        let arena = gpu.allocate(plan::arena_bytes(setup, &places, plan))?;
+        let arena = gpu.allocate(plan::arena_bytes(setup, &policy, plan))?;
         let turn = || Carver::new(arena);
 
+        // Kernels compile in the background, in the order in which they are asked for here.
         let compiler = Rc::new(Compiler::new(card.target, setup.precision)?);
-        let transfer = Transfer::new(&compiler, setup, TransferBuffers::carve(&mut turn(), setup, &places));
+        let transfer = Transfer::new(&compiler, setup, &policy, TransferBuffers::carve(&mut turn(), &policy));
+        let policy = Network::new(&compiler, &setup.config, policy);
         let engine =
-            CudaEngine::new(&compiler, setup, &places, EngineBuffers::carve(&mut turn(), setup, plan.kv_tokens));
-        let learner = setup.training.map(|_| {
-            CudaLearner::new(
-                LearnerKernels::new(&compiler, &setup.config),
-                LearnerBuffers::carve(&mut turn(), setup, plan),
-            )
-        });
-
+            EngineParts::new(&compiler, setup, &policy, EngineBuffers::carve(&mut turn(), setup, plan.kv_tokens));
+        let learner = trained
+            .map(|trained| LearnerParts::new(&compiler, trained, LearnerBuffers::carve(&mut turn(), setup, plan)));
         let blas = Blas::new(&gpu, setup.precision)?;
-        let resident = Resident { blas, gpu, setup: setup.clone(), places, weights, spill };
-        transfer.load(&resident, source)?;
-        Ok(Self { engine, learner, transfer, resident })
+
+        transfer.load(&gpu, &policy, source)?;
+        if let Some(reference) = &reference {
+            Transfer::keep_starting_values(&gpu, &policy.weights, reference)?;
+        }
+        let reference = reference.map(|weights| policy.with_weights(weights));
+        Ok(Self { engine, learner, transfer, policy, reference, context: Context { gpu, blas, spill } })
     }
 
-    fn learner(&mut self) -> Result<(&mut CudaLearner, &Resident)> {
-        Ok((self.learner.as_mut().context(ONLY_EVALUATES)?, &self.resident))
+    fn trained(&self) -> Result<Trained> {
+        Ok(self.learner.as_ref().context(ONLY_EVALUATES)?.trained)
     }
 
-    fn take_arena_from_learner(&mut self) {
-        self.learner.iter_mut().for_each(CudaLearner::vacate);
-    }
-}
-
-impl Engine for CudaBackend {
-    fn capacity(&self) -> Capacity {
-        self.engine.capacity()
-    }
-
-    fn prefill(&mut self, prefixes: &[Prefix<'_>]) -> Result<()> {
-        self.take_arena_from_learner();
-        self.engine.prefill(&self.resident, prefixes)
-    }
-
-    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
-        self.take_arena_from_learner();
-        self.engine.decode(&self.resident, rows, sampling)
-    }
-}
-
-impl Learner for CudaBackend {
-    fn forward(&mut self, batch: &[PackedGroup<'_>], pass: Pass, temperature: f32) -> Result<Scores> {
-        let (learner, resident) = self.learner()?;
-        learner.forward(resident, batch, pass, temperature)
-    }
-
-    fn backward(&mut self, derivatives: &[f32]) -> Result<()> {
-        let (learner, resident) = self.learner()?;
-        learner.backward(resident, derivatives)
-    }
-
-    fn gradient_norm(&mut self) -> Result<f64> {
-        let (learner, resident) = self.learner()?;
-        learner.gradient_norm(&resident.gpu)
-    }
-
-    fn apply_gradient(&mut self, step: Option<AdamStep>) -> Result<()> {
-        let (learner, resident) = self.learner()?;
-        learner.apply_gradient(resident, step)
-    }
-
-    fn update_weights(&mut self) -> Result<()> {
-        self.take_arena_from_learner();
-        self.transfer.update(&self.resident)
-    }
-
-    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {
-        self.resident.gpu.download_into(self.resident.state(part)?, into)
-    }
-
-    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()> {
-        self.resident.gpu.upload(values, self.resident.state(part)?.skip(offset)).map(drop)
+    fn state(&self, part: StatePart) -> Result<Buffer<f32>> {
+        let adam = self.trained()?.adam;
+        Ok(match part {
+            StatePart::Weights => adam.weights,
+            StatePart::FirstMoment => adam.first_moment,
+            StatePart::SecondMoment => adam.second_moment,
+        })
     }
 }
 
 impl Backend for CudaBackend {
+    fn engine(&mut self) -> Box<dyn Engine + '_> {
+        Box::new(self.engine.take_turn(&self.context, &self.policy))
+    }
+
+    fn learner(&mut self) -> Result<Box<dyn Learner + '_>> {
+        let parts = self.learner.as_ref().context(ONLY_EVALUATES)?;
+        Ok(Box::new(parts.take_turn(&self.context, &self.policy, self.reference.as_ref())?))
+    }
+
+    fn update_weights(&mut self) -> Result<()> {
+        self.transfer.update(&self.context.gpu, self.trained()?, &self.policy.weights)
+    }
+
+    fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {
+        self.context.gpu.download_into(self.state(part)?, into)
+    }
+
+    fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()> {
+        self.context.gpu.upload(values, self.state(part)?.skip(offset)).map(drop)
+    }
+
     /// Nothing is freed during a run, so what the card has in use is the peak.
     fn peak_memory_bytes(&self) -> Option<u64> {
-        self.resident.gpu.card.memory().ok().map(|(free, total)| (total - free) as u64)
+        self.context.gpu.card.memory().ok().map(|(free, total)| (total - free) as u64)
     }
 }

@@ -8,10 +8,9 @@ use anyhow::Result;
 use super::engine::{self, EngineBuffers};
 use super::learner::LearnerBuffers;
 use super::ops::layer_page_bytes;
-use super::places::Places;
 use super::runtime::Carver;
 use super::transfer::TransferBuffers;
-use super::weights::Weights;
+use super::weights::{RunWeights, Weights};
 use crate::backend::{MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
 use crate::error::bad_input;
 use crate::model::Config;
@@ -19,22 +18,24 @@ use crate::model::Config;
 const GIB: f64 = (1u64 << 30) as f64;
 /// For the CUDA context, the kernels, graphs and cuBLASLt. About half is taken before free memory can be read.
 const OVERHEAD_BYTES: usize = 1 << 30;
+/// A plan fills its limit, and the release that resumes it may carve a little more. `OVERHEAD_BYTES` has room for that.
+const RESUME_SLACK_BYTES: usize = 32 << 20;
 /// Longer micro-batches are hardly faster.
 const LARGEST_MICRO_BATCH: usize = 16384;
 /// Below this, small products cost more than recomputing does.
 const SMALLEST_QUICK_MICRO_BATCH: usize = 2048;
 
-pub fn arena_bytes(setup: &Setup, places: &Places, plan: MemoryPlan) -> usize {
+pub fn arena_bytes(setup: &Setup, policy: &Weights, plan: MemoryPlan) -> usize {
     let engine = Carver::measure(|carver| EngineBuffers::carve(carver, setup, plan.kv_tokens));
     let learner = Carver::measure(|carver| setup.training.map(|_| LearnerBuffers::carve(carver, setup, plan)));
-    engine.max(learner).max(Carver::measure(|carver| TransferBuffers::carve(carver, setup, places)))
+    engine.max(learner).max(Carver::measure(|carver| TransferBuffers::carve(carver, policy)))
 }
 
 pub fn plan(setup: &Setup, free_bytes: usize) -> Result<Planned> {
     check_shape(&setup.config)?;
-    let places = Places::new(setup);
-    let fixed = OVERHEAD_BYTES + Carver::measure(|carver| Weights::carve(carver, setup, &places));
-    let total = |plan| fixed + arena_bytes(setup, &places, plan);
+    let (weights, weight_bytes) = Carver::dry_run(|carver| RunWeights::carve(carver, setup));
+    let fixed = OVERHEAD_BYTES + weight_bytes;
+    let total = |plan| fixed + arena_bytes(setup, &weights.policy, plan);
     let on_card = free_bytes + OVERHEAD_BYTES / 2;
     let limit = setup.memory.gib.map_or(on_card, |gib| on_card.min((gib * GIB) as usize));
 
@@ -58,20 +59,23 @@ pub fn plan(setup: &Setup, free_bytes: usize) -> Result<Planned> {
             && serves(asked.kv_tokens, plan.kv_tokens, least_kv)
     };
     let planned = |plan| Planned { plan, bytes: Some(total(plan) as u64) };
-    if let Some(earlier) = setup.earlier_plan.filter(|plan| still_serves(plan) && total(*plan) <= limit) {
+    if let Some(earlier) =
+        setup.earlier_plan.filter(|plan| still_serves(plan) && total(*plan) <= limit + RESUME_SLACK_BYTES)
+    {
         return Ok(planned(earlier));
     }
 
     let candidates = candidates(setup, least_rows, asked.kv_tokens.unwrap_or(least_kv));
     let Some(mut plan) = candidates.iter().copied().find(|&plan| total(plan) <= limit) else {
         let least = candidates.into_iter().map(total).min().unwrap_or(fixed);
-        return Err(refusal(setup, least, fixed - OVERHEAD_BYTES, limit, limit == on_card));
+        return Err(refusal(setup, least, weight_bytes, limit, limit == on_card));
     };
     if asked.kv_tokens.is_none() {
         let beside_pages = Carver::measure(|carver| EngineBuffers::carve(carver, setup, 0));
         // Each layer's pages may be padded to an aligned start.
-        let room = (limit - fixed - beside_pages).saturating_sub(256 * setup.config.layers);
-        let pages = room / (setup.config.layers * layer_page_bytes(&setup.config, setup.kv));
+        let layers = setup.config.attention_layers();
+        let room = (limit - fixed - beside_pages).saturating_sub(256 * layers);
+        let pages = room / (layers * layer_page_bytes(setup.config.heads(), setup.kv));
         plan.kv_tokens = (pages * PAGE_TOKENS).clamp(least_kv, engine::capacity(setup, 0).batch * least_kv);
     }
     Ok(planned(plan))
@@ -114,11 +118,9 @@ fn refusal(setup: &Setup, needed: usize, weights: usize, limit: usize, card_is_l
 }
 
 pub fn check_shape(config: &Config) -> Result<()> {
-    for (name, size, most) in [
-        ("hidden_size", config.hidden, 8192),
-        ("intermediate_size", config.intermediate, 1 << 20),
-        ("the width of q, k and v together", config.qkv_width(), 16384),
-    ] {
+    let intermediates = config.layers.iter().map(|layer| ("intermediate_size", layer.mlp.intermediate, 1 << 20));
+    let qkv = ("the width of q, k and v together", config.heads().qkv_width(), 16384);
+    for (name, size, most) in [("hidden_size", config.hidden, 8192), qkv].into_iter().chain(intermediates) {
         if !size.is_multiple_of(64) || size > most {
             return Err(bad_input!(
                 "{name} is {size} in this model, but the GPU kernels take multiples of 64 up to {most}"

@@ -1,30 +1,34 @@
 //! Brings weights to the copies that the engine and the learner read: from the files once, then after each update.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 
-use super::Resident;
-use super::ops::{Convert, LoraMerge, Quantize, Rope};
-use super::places::{Matrix, Places};
-use super::runtime::{Buffer, Carver, Compiler};
+use super::matrix::{Matrix, MatrixTraining, Storage};
+use super::network::Network;
+use super::ops::{Convert, LoraMerge, Quantize};
+use super::runtime::{Buffer, Carver, Compiler, Gpu};
+use super::weights::{Trained, Weights};
 use crate::backend::{Precision, Setup};
-use crate::model::{Role, StoredType, TensorSpec, WeightSource};
+use crate::model::{Joined, Layout, Role, Rotary, StoredType, WeightSource};
 use crate::quant::Format;
 
 #[derive(Clone, Copy)]
 pub struct TransferBuffers {
     /// One matrix that has no f32 copy of its own.
-    wide: Buffer<f32>,
+    values: Buffer<f32>,
     /// A tensor as its file has it, or a matrix as ggml's blocks.
     bytes: Buffer<u8>,
 }
 
 impl TransferBuffers {
-    pub fn carve(carver: &mut Carver, setup: &Setup, places: &Places) -> Self {
-        let largest = |size: fn(&Matrix) -> usize| places.matrices.iter().map(size).max().unwrap_or(0);
-        let has_wide_copies = setup.training.is_some() && setup.lora().is_none();
+    pub fn carve(carver: &mut Carver, weights: &Weights) -> Self {
+        let matrices = || weights.matrices.values();
+        let without_master = matrices().filter(|matrix| !matches!(matrix.training, MatrixTraining::Full { .. }));
+        let bytes = matrices().map(|matrix| Quantize::block_bytes(matrix.shape).max(2 * matrix.elements()));
         Self {
-            wide: carver.take(if has_wide_copies { 0 } else { largest(Matrix::elements) }),
-            bytes: carver.take(largest(|matrix| Quantize::block_bytes(matrix.shape).max(2 * matrix.elements()))),
+            values: carver.take(without_master.map(Matrix::elements).max().unwrap_or(0)),
+            bytes: carver.take(bytes.max().unwrap_or(0)),
         }
     }
 }
@@ -32,105 +36,105 @@ impl TransferBuffers {
 pub struct Transfer {
     convert: Convert,
     merge: Option<LoraMerge>,
-    quantizers: Vec<(Format, Quantize)>,
+    quantizers: HashMap<Format, Quantize>,
     buffers: TransferBuffers,
 }
 
 impl Transfer {
-    pub fn new(compiler: &Compiler, setup: &Setup, buffers: TransferBuffers) -> Self {
-        let formats =
-            [setup.weights, setup.weights.for_vocabulary()].into_iter().filter(|&format| format != Format::Native);
-        Self {
-            convert: Convert::new(compiler),
-            merge: setup.lora().map(|lora| LoraMerge::new(compiler, lora)),
-            quantizers: formats.map(|format| (format, Quantize::new(compiler, format))).collect(),
-            buffers,
+    pub fn new(compiler: &Compiler, setup: &Setup, weights: &Weights, buffers: TransferBuffers) -> Self {
+        let mut quantizers = HashMap::new();
+        let formats = weights.matrices.values().map(|matrix| matrix.shape.format);
+        for format in formats.filter(|&format| format != Format::Native) {
+            quantizers.entry(format).or_insert_with(|| Quantize::new(compiler, format));
         }
+        let merge = setup.lora().map(|lora| LoraMerge::new(compiler, lora));
+        Self { convert: Convert::new(compiler), merge, quantizers, buffers }
     }
 
-    pub fn load(&self, resident: &Resident, source: &dyn WeightSource) -> Result<()> {
-        let Resident { gpu, setup, places, weights, .. } = resident;
-        let current = &weights.current;
-        gpu.upload(&Rope::turns(&setup.config, current.turns.len() / setup.config.head_dim), current.turns)?;
-        for vector in places.layout.tensors.iter().filter(|tensor| tensor.role == Role::Vector) {
-            self.upload(resident, source, vector, current.vectors.skip(vector.offset - places.vectors_start))?;
+    pub fn load(&self, gpu: &Gpu, network: &Network, source: &dyn WeightSource) -> Result<()> {
+        let Network { config, weights, .. } = network;
+        let head_dim = config.heads().dim;
+        for &(rotary, table) in &weights.cos_sin {
+            gpu.upload(&rotary.cos_sin(head_dim, 0..table.len() / Rotary::width(head_dim)), table)?;
         }
-        for (index, matrix) in places.matrices.iter().enumerate() {
-            let wide = self.wide(resident, matrix);
-            for tensor in &matrix.tensors {
-                self.upload(resident, source, tensor, wide.skip(tensor.offset - matrix.offset()))?;
+        for parameter in Layout::model(config).parameters() {
+            if parameter.role() == Role::Vector {
+                self.upload(gpu, source, parameter, weights.vector(parameter.key()).values)?;
+                continue;
             }
-            if !matrix.factors.is_empty() {
-                self.convert.narrow(gpu, wide, matrix.offset(), weights.base[index])?;
+            let matrix = weights.matrix(parameter.key());
+            self.upload(gpu, source, parameter, self.f32_values(matrix))?;
+            if let MatrixTraining::Lora { base, .. } = matrix.training {
+                self.convert.narrow(gpu, self.f32_values(matrix), matrix.offset, base)?;
             }
-            self.publish(resident, index)?;
-        }
-        if let Some(reference) = &weights.reference {
-            gpu.copy(current.vectors, reference.vectors)?;
-            let copies = current.matrices.iter().zip(&reference.matrices);
-            copies.filter(|(from, to)| from != to).try_for_each(|(&from, &to)| gpu.copy(from, to))?;
+            self.publish(gpu, matrix)?;
         }
         gpu.synchronize()
     }
 
-    pub fn update(&self, resident: &Resident) -> Result<()> {
-        let Resident { gpu, places, weights, .. } = resident;
-        if self.merge.is_some() {
-            self.convert.narrow(gpu, resident.trained()?.weights, 0, weights.adapter)?;
+    /// Fills the buffers that `reference` does not share with `policy`, before that is trained.
+    pub fn keep_starting_values(gpu: &Gpu, policy: &Weights, reference: &Weights) -> Result<()> {
+        for (&key, matrix) in policy.matrices.iter().filter(|(_, matrix)| matrix.starting_values().is_none()) {
+            gpu.copy(matrix.half(), reference.matrix(key).half())?;
         }
-        for (index, matrix) in places.matrices.iter().enumerate() {
-            if self.merge.is_none() || !matrix.factors.is_empty() {
-                self.publish(resident, index)?;
-            }
+        for (&key, vector) in policy.vectors.iter().filter(|(_, vector)| vector.trained_at.is_some()) {
+            gpu.copy(vector.values, reference.vector(key).values)?;
         }
         gpu.synchronize()
     }
 
-    fn wide(&self, resident: &Resident, matrix: &Matrix) -> Buffer<f32> {
-        match resident.weights.trained {
-            Some(state) if self.merge.is_none() => state.weights.slice(matrix.offset(), matrix.elements()),
-            _ => self.buffers.wide.first(matrix.elements()),
+    /// Vectors need nothing: a trained one is read where Adam keeps it.
+    pub fn update(&self, gpu: &Gpu, trained: Trained, weights: &Weights) -> Result<()> {
+        if let Some(factors) = trained.factors {
+            self.convert.narrow(gpu, trained.adam.weights, 0, factors)?;
+        }
+        for matrix in weights.matrices.values().filter(|matrix| !matches!(matrix.training, MatrixTraining::Frozen)) {
+            self.publish(gpu, matrix)?;
+        }
+        gpu.synchronize()
+    }
+
+    fn f32_values(&self, matrix: &Matrix) -> Buffer<f32> {
+        match matrix.training {
+            MatrixTraining::Full { master } => master,
+            MatrixTraining::Frozen | MatrixTraining::Lora { .. } => self.buffers.values.first(matrix.elements()),
         }
     }
 
-    fn upload(
-        &self,
-        resident: &Resident,
-        source: &dyn WeightSource,
-        tensor: &TensorSpec,
-        to: Buffer<f32>,
-    ) -> Result<()> {
-        let (gpu, stored) = (&resident.gpu, source.tensor(tensor)?);
-        let precision = match stored.dtype {
-            StoredType::F32 => return gpu.upload(&stored.bytes, to.cast()).map(drop),
-            StoredType::Bf16 => Precision::Bf16,
-            StoredType::F16 => Precision::Fp16,
-        };
-        self.convert.widen(gpu, gpu.upload(&stored.bytes, self.buffers.bytes)?.cast(), precision, to)
+    fn upload(&self, gpu: &Gpu, source: &dyn WeightSource, parameter: Joined<'_>, to: Buffer<f32>) -> Result<()> {
+        for tensor in parameter.tensors {
+            let (stored, to) = (source.tensor(tensor)?, to.skip(tensor.offset - parameter.range().start));
+            let widen = |precision| {
+                self.convert.widen(gpu, gpu.upload(&stored.bytes, self.buffers.bytes)?.cast(), precision, to)
+            };
+            match stored.dtype {
+                StoredType::F32 => gpu.upload(&stored.bytes, to.cast()).map(drop),
+                StoredType::Bf16 => widen(Precision::Bf16),
+                StoredType::F16 => widen(Precision::Fp16),
+            }?;
+        }
+        Ok(())
     }
 
-    /// From a matrix's f32 values, merged first if it has factors, to the engine and the learner.
-    fn publish(&self, resident: &Resident, index: usize) -> Result<()> {
-        let Resident { gpu, setup, places, weights, .. } = resident;
-        let (matrix, engine, narrow) =
-            (&places.matrices[index], weights.engine[index], weights.current.matrices[index]);
-        let wide = self.wide(resident, matrix);
-        if let Some(merge) = &self.merge {
-            let trained = resident.trained()?.weights;
-            for (tensor, factors) in matrix.tensors.iter().zip(&matrix.factors) {
-                let [a, b] = factors.each_ref().map(|factor| trained.slice(factor.offset, factor.elements()));
-                let start = tensor.offset - matrix.offset();
-                merge.run(gpu, weights.base[index].skip(start), a, b, wide.skip(start))?;
+    /// From a matrix's f32 values, which LoRA first merges, to its storage.
+    fn publish(&self, gpu: &Gpu, matrix: &Matrix) -> Result<()> {
+        let values = self.f32_values(matrix);
+        if let (MatrixTraining::Lora { base, adapters, .. }, Some(merge)) = (&matrix.training, &self.merge) {
+            for adapter in adapters {
+                let start = adapter.rows.start * matrix.shape.columns;
+                merge.run(gpu, base.skip(start), adapter.a.master, adapter.b.master, values.skip(start))?;
             }
         }
-        if let Some((_, quantizer)) = self.quantizers.iter().find(|(format, _)| *format == matrix.shape.format) {
-            quantizer.run(gpu, wide, self.buffers.bytes, engine)?;
-            match setup.training {
-                None => return Ok(()),
-                Some(training) if training.matched => return quantizer.dequantize(gpu, engine, narrow),
-                Some(_) => {}
+        let quantizer = || &self.quantizers[&matrix.shape.format];
+        let quantize = || quantizer().run(gpu, values, self.buffers.bytes, matrix.for_engine());
+        let round = |half| self.convert.narrow(gpu, values, matrix.offset, half);
+        match matrix.storage {
+            Storage::Half(half) => round(half),
+            Storage::Quantized(_) => quantize(),
+            Storage::Both { half, matched, .. } => {
+                quantize()?;
+                if matched { quantizer().dequantize(gpu, matrix.for_engine(), half) } else { round(half) }
             }
         }
-        self.convert.narrow(gpu, wide, matrix.offset(), narrow)
     }
 }

@@ -1,23 +1,12 @@
 //! What the learner keeps in the arena during an update.
 
-use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows, logits_stride};
+use super::attention::{AttentionActivations, AttentionScratch};
+use super::head::HeadBuffers;
+use super::mlp::MlpActivations;
+use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows};
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{MemoryPlan, Setup};
-
-/// One layer's forward pass, each as `[rows, width]`.
-#[derive(Clone, Copy)]
-pub struct Activations {
-    pub attention_input: Buffer<Half>,
-    pub projected: Buffer<Half>,
-    pub qkv: Buffer<Half>,
-    pub log_sums: Buffer<f32>,
-    pub attended: Buffer<Half>,
-    /// The residual stream between attention and the MLP.
-    pub middle: Buffer<f32>,
-    pub mlp_input: Buffer<Half>,
-    pub gate_up: Buffer<Half>,
-    pub activated: Buffer<Half>,
-}
+use crate::model::{LayerSpec, Mixer};
 
 /// A `Packed` micro-batch on the device.
 #[derive(Clone, Copy)]
@@ -28,68 +17,68 @@ pub struct Batch {
     pub token_index: Buffer<u32>,
     pub query_tiles: Buffer<AttentionTile>,
     pub key_tiles: Buffer<AttentionTile>,
-    /// For the answer rows, which are the last.
+    /// One for each scored row.
     pub scores: RowScores,
-    pub temperature: f32,
 }
 
-impl Batch {
-    pub fn rows(&self) -> usize {
-        self.tokens.len()
-    }
+pub enum MixerActivations {
+    Attention(AttentionActivations),
+}
 
-    pub fn answer_rows(&self) -> usize {
-        self.scores.targets.len()
-    }
-
-    pub fn prefix_rows(&self) -> usize {
-        self.rows() - self.answer_rows()
-    }
+/// What one layer's forward pass leaves for its backward pass.
+pub struct LayerActivations {
+    pub mixer: MixerActivations,
+    /// `[rows, hidden]`: the residual stream between the mixer and the MLP.
+    pub middle: Buffer<f32>,
+    pub mlp: MlpActivations,
 }
 
 pub struct LearnerBuffers {
     /// Laid out as `Setup::trained_layout`.
     pub gradient: Buffer<f32>,
     pub batch: Batch,
-    /// The stream before each layer, and after the last.
+    /// `[rows, hidden]` each: the residual stream before each layer, and after the last.
     pub residuals: Vec<Buffer<f32>>,
-    /// With `recompute`, all layers have the same.
-    pub layers: Vec<Activations>,
+    /// With `recompute` they all lie in the same bytes, and the backward pass fills each in again.
+    pub layers: Vec<LayerActivations>,
     pub recompute: bool,
-    pub head_input: Buffer<Half>,
-    /// The head takes this many rows at a time.
-    pub chunk_rows: usize,
-    pub logits: Buffer<f32>,
-    /// Of all rows or, with `recompute`, of one chunk.
-    pub slopes: Buffer<Half>,
-    pub derivatives: Buffer<f32>,
-    pub residual_gradient: ResidualGradient,
-    pub normed_gradient: Buffer<Half>,
-    /// By attention's output, or by the MLP's activation.
-    pub inner_gradient: Buffer<Half>,
-    pub qkv_gradient: Buffer<Half>,
-    pub baselines: Buffer<f32>,
+    pub head: HeadBuffers,
+    /// `[rows, hidden]`
+    pub d_stream: ResidualGradient,
+    /// `[rows, hidden]`: by a norm's output.
+    pub d_normed: Buffer<Half>,
+    /// `[rows, q_width or intermediate]`: by the input of a block's last product.
+    pub d_inner: Buffer<Half>,
+    pub attention: AttentionScratch,
+    /// For a vector's gradient, and the gradient's norm.
     pub partials: Buffer<f32>,
+    /// `[rows, LoRA's rank]`
     pub low_rank: Buffer<Half>,
+}
+
+impl LayerActivations {
+    fn carve(carver: &mut Carver, spec: &LayerSpec, rows: usize, hidden: usize) -> Self {
+        let mixer = match spec.mixer {
+            Mixer::Attention(spec) => {
+                MixerActivations::Attention(AttentionActivations::carve(carver, spec, rows, hidden))
+            }
+        };
+        Self { mixer, middle: carver.take(rows * hidden), mlp: MlpActivations::carve(carver, spec.mlp, rows, hidden) }
+    }
 }
 
 impl LearnerBuffers {
     pub fn carve(carver: &mut Carver, setup: &Setup, plan: MemoryPlan) -> Self {
-        let (config, rows, recompute) = (&setup.config, plan.micro_batch_tokens, plan.recompute);
-        let (stream, qkv) = (rows * config.hidden, rows * config.qkv_width());
-        let chunk_rows = (rows / 4).clamp(1, 4096).next_multiple_of(128);
-        let activations = |_| Activations {
-            attention_input: carver.take(stream),
-            projected: carver.take(qkv),
-            qkv: carver.take(qkv),
-            log_sums: carver.take(rows * config.heads),
-            attended: carver.take(rows * config.q_width()),
-            middle: carver.take(stream),
-            mlp_input: carver.take(stream),
-            gate_up: carver.take(rows * 2 * config.intermediate),
-            activated: carver.take(rows * config.intermediate),
+        let (config, heads, rows) = (&setup.config, setup.config.heads(), plan.micro_batch_tokens);
+        let stream = rows * config.hidden;
+        let layer = |carver: &mut Carver, spec| LayerActivations::carve(carver, spec, rows, config.hidden);
+        let layers = if plan.recompute {
+            let sizes = config.layers.iter().map(|spec| Carver::measure(|carver| layer(carver, spec)));
+            let shared = carver.take(sizes.max().unwrap_or(0));
+            config.layers.iter().map(|spec| layer(&mut Carver::new(shared), spec)).collect()
+        } else {
+            config.layers.iter().map(|spec| layer(carver, spec)).collect()
         };
-        let kept: Vec<Activations> = (0..if recompute { 1 } else { config.layers }).map(activations).collect();
         Self {
             gradient: carver.take(setup.trained_layout().elements()),
             batch: Batch {
@@ -103,22 +92,16 @@ impl LearnerBuffers {
                     logprobs: carver.take(rows),
                     entropies: carver.take(rows),
                 },
-                temperature: 1.0,
             },
-            residuals: (0..=config.layers).map(|_| carver.take(stream)).collect(),
-            layers: kept.into_iter().cycle().take(config.layers).collect(),
-            recompute,
-            head_input: carver.take(stream),
-            chunk_rows,
-            logits: carver.take(chunk_rows * logits_stride(config.vocab)),
-            slopes: carver.take(if recompute { chunk_rows } else { rows } * logits_stride(config.vocab)),
-            derivatives: carver.take(rows),
-            residual_gradient: ResidualGradient { wide: carver.take(stream), narrow: carver.take(stream) },
-            normed_gradient: carver.take(stream),
-            inner_gradient: carver.take(rows * config.q_width().max(config.intermediate)),
-            qkv_gradient: carver.take(qkv),
-            baselines: carver.take(rows * config.heads),
-            partials: carver.take(SumRows::MAX_ROWS * config.hidden.max(config.qkv_width())),
+            residuals: (0..=config.layers.len()).map(|_| carver.take(stream)).collect(),
+            layers,
+            recompute: plan.recompute,
+            head: HeadBuffers::carve(carver, config, plan),
+            d_stream: ResidualGradient { wide: carver.take(stream), narrow: carver.take(stream) },
+            d_normed: carver.take(stream),
+            d_inner: carver.take(rows * heads.q_width().max(config.intermediate())),
+            attention: AttentionScratch::carve(carver, heads, rows),
+            partials: carver.take(SumRows::MAX_ROWS * config.hidden.max(heads.qkv_width())),
             low_rank: carver.take(rows * setup.lora().map_or(0, |lora| lora.rank)),
         }
     }

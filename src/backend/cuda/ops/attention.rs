@@ -3,7 +3,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::with_heads;
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
-use crate::model::Config;
+use crate::model::Heads;
 
 /// Up to `ROWS` rows of one segment. Mirrors `Tile` in attention_tile.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -40,36 +40,35 @@ pub struct Attention {
     backward_keys: Kernel,
     /// Query heads that one forward block serves from one copy of their keys.
     block_heads: usize,
-    config: Config,
+    heads: Heads,
 }
 
 impl Attention {
-    pub fn new(compiler: &Compiler, config: &Config) -> Self {
-        let tile_bytes = AttentionTile::ROWS * config.head_dim * size_of::<Half>();
-        let block_heads = if (config.heads / config.kv_heads).is_multiple_of(2) { 2 } else { 1 };
+    pub fn new(compiler: &Compiler, heads: Heads) -> Self {
+        let tile_bytes = AttentionTile::ROWS * heads.dim * size_of::<Half>();
+        let block_heads = if heads.group().is_multiple_of(2) { 2 } else { 1 };
         let forward =
             Source::new("attention_forward.cu", 128 * block_heads).shared_bytes((block_heads + 4) * tile_bytes);
-        let backward =
-            with_heads(Source::new("attention_backward.cu", 128).shared_bytes(6 * tile_bytes + 1024), config);
+        let backward = with_heads(Source::new("attention_backward.cu", 128).shared_bytes(6 * tile_bytes + 1024), heads);
         Self {
-            forward: compiler.kernel(&with_heads(forward, config), "attention_forward"),
+            forward: compiler.kernel(&with_heads(forward, heads), "attention_forward"),
             backward_queries: compiler.kernel(&backward, "attention_backward_queries"),
             backward_keys: compiler.kernel(&backward, "attention_backward_keys"),
             block_heads,
-            config: config.clone(),
+            heads,
         }
     }
 
     pub fn forward(&self, gpu: &Gpu, pass: Attended) -> Result<()> {
-        let (config, rows) = (&self.config, pass.rows);
+        let (heads, rows) = (self.heads, pass.rows);
         let arguments = arguments![
-            pass.qkv.first(rows * config.qkv_width()),
+            pass.qkv.first(rows * heads.qkv_width()),
             pass.query_tiles,
-            pass.output.first(rows * config.q_width()),
-            pass.log_sums.first(rows * config.heads),
+            pass.output.first(rows * heads.q_width()),
+            pass.log_sums.first(rows * heads.query),
             rows,
         ];
-        self.forward.launch(gpu, Grid::new([config.heads / self.block_heads, pass.query_tiles.len(), 1]), arguments)
+        self.forward.launch(gpu, Grid::new([heads.query / self.block_heads, pass.query_tiles.len(), 1]), arguments)
     }
 
     /// `baselines` is scratch, of the size of `log_sums`.
@@ -82,12 +81,12 @@ impl Attention {
         baselines: Buffer<f32>,
         qkv_gradient: Buffer<Half>,
     ) -> Result<()> {
-        let (config, Attended { rows, query_tiles, qkv, output, log_sums }) = (&self.config, pass);
-        let slopes = output_gradient.first(rows * config.q_width());
-        let (baselines, to) = (baselines.first(rows * config.heads), qkv_gradient.first(rows * config.qkv_width()));
+        let (heads, Attended { rows, query_tiles, qkv, output, log_sums }) = (self.heads, pass);
+        let slopes = output_gradient.first(rows * heads.q_width());
+        let (baselines, to) = (baselines.first(rows * heads.query), qkv_gradient.first(rows * heads.qkv_width()));
         let arguments = arguments![qkv, query_tiles, output, slopes, log_sums, baselines, to, rows];
-        self.backward_queries.launch(gpu, Grid::new([config.heads, query_tiles.len(), 1]), arguments)?;
+        self.backward_queries.launch(gpu, Grid::new([heads.query, query_tiles.len(), 1]), arguments)?;
         let arguments = arguments![qkv, key_tiles, slopes, log_sums, baselines, to, rows];
-        self.backward_keys.launch(gpu, Grid::new([config.kv_heads, key_tiles.len(), 1]), arguments)
+        self.backward_keys.launch(gpu, Grid::new([heads.kv, key_tiles.len(), 1]), arguments)
     }
 }

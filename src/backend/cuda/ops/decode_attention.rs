@@ -4,15 +4,15 @@ use bytemuck::{Pod, Zeroable};
 use super::{Rotation, Spill, Teams, with_heads};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
 use crate::backend::{KvFormat, PAGE_TOKENS};
-use crate::model::Config;
+use crate::model::Heads;
 
 /// Mirrors `DecodeRow` in decode_row.cuh. All zeros is a padding row.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct DecodeRow {
     pub prefix_tokens: u32,
-    pub generated: u32,
-    pub limit: u32,
+    pub own_tokens: u32,
+    pub steps_left: u32,
     pub table: u32,
 }
 
@@ -31,12 +31,12 @@ pub struct PagedLayer {
 }
 
 /// One page of one layer; see kv_page.cuh.
-pub fn layer_page_bytes(config: &Config, kv: KvFormat) -> usize {
+pub fn layer_page_bytes(heads: Heads, kv: KvFormat) -> usize {
     let vector_bytes = match kv {
-        KvFormat::Native => config.head_dim * size_of::<Half>(),
-        KvFormat::Int8 => config.head_dim + size_of::<f32>(),
+        KvFormat::Native => heads.dim * size_of::<Half>(),
+        KvFormat::Int8 => heads.dim + size_of::<f32>(),
     };
-    2 * PAGE_TOKENS * config.kv_heads * vector_bytes
+    2 * PAGE_TOKENS * heads.kv * vector_bytes
 }
 
 pub struct DecodeAttention {
@@ -44,19 +44,20 @@ pub struct DecodeAttention {
     attend: Vec<(usize, Kernel)>,
     attend_in_teams: Option<Kernel>,
     store_prefix: Kernel,
-    config: Config,
+    heads: Heads,
+    norm_eps: f32,
 }
 
 impl DecodeAttention {
     const MAX_SHARES: usize = 32;
 
-    pub fn new(compiler: &Compiler, config: &Config, kv: KvFormat, longest_prefix: usize) -> Self {
+    pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32, kv: KvFormat, longest_prefix: usize) -> Self {
         let paged = |file, threads| {
-            with_heads(Source::new(file, threads), config).define("INT8", u8::from(kv == KvFormat::Int8))
+            with_heads(Source::new(file, threads), heads).define("INT8", u8::from(kv == KvFormat::Int8))
         };
         // int8 pages take fewer registers, and go by so fast that smaller blocks pay, which overlap their starts better.
         let (resident_warps, block_warps) = if kv == KvFormat::Int8 { (16, &[4, 2][..]) } else { (12, &[4][..]) };
-        let preparing_threads = ((config.heads / config.kv_heads).min(8) + 2) * config.head_dim / 16;
+        let preparing_threads = (heads.group().min(8) + 2) * heads.dim / 16;
         let multiprocessors = compiler.target.multiprocessors;
         let kernel = |warps: usize, team_rows| {
             let source = paged("decode_attention.cu", 32 * warps)
@@ -68,15 +69,16 @@ impl DecodeAttention {
         let block_warps = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads);
         Self {
             attend: block_warps.map(|&warps| (resident_warps / warps * multiprocessors, kernel(warps, 1))).collect(),
-            attend_in_teams: Teams::can_form(config, longest_prefix).then(|| kernel(4, Teams::most_rows(config))),
-            store_prefix: compiler.kernel(&paged("store_prefix.cu", config.kv_width() / 8), "store_prefix"),
-            config: config.clone(),
+            attend_in_teams: Teams::can_form(heads, longest_prefix).then(|| kernel(4, Teams::most_rows(heads))),
+            store_prefix: compiler.kernel(&paged("store_prefix.cu", heads.kv_width() / 8), "store_prefix"),
+            heads,
+            norm_eps,
         }
     }
 
     /// A block takes up to eight of a KV head's queries.
     fn row_blocks(&self) -> usize {
-        self.config.kv_heads * (self.config.heads / self.config.kv_heads).div_ceil(8)
+        self.heads.kv * self.heads.group().div_ceil(8)
     }
 
     /// The shares of each row's pages that fill a wave of blocks. Only a small batch has more than one.
@@ -101,7 +103,7 @@ impl DecodeAttention {
 
     /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
     pub fn store_prefix(&self, gpu: &Gpu, qkv: Buffer<Half>, slots: Buffer<u32>, layer: PagedLayer) -> Result<()> {
-        let qkv = qkv.first(slots.len() * self.config.qkv_width());
+        let qkv = qkv.first(slots.len() * self.heads.qkv_width());
         self.store_prefix.launch(
             gpu,
             Grid::line(slots.len()),
@@ -118,11 +120,11 @@ impl DecodeAttention {
         output: Buffer<Half>,
         spill: Spill,
     ) -> Result<()> {
-        let (config, rows, row_blocks) = (&self.config, batch.rows.len(), self.row_blocks());
+        let (heads, rows, row_blocks) = (self.heads, batch.rows.len(), self.row_blocks());
         let (kernel, depth, shares, spill, seats) = match batch.teams {
             Some(teams) => {
                 let kernel = self.attend_in_teams.as_ref().context("no prefix is long enough for teams")?;
-                (kernel, 1, Teams::most_rows(config), teams.spill, teams.seats.first(rows))
+                (kernel, 1, Teams::most_rows(heads), teams.spill, teams.seats.first(rows))
             }
             None => {
                 let (kernel, shares) = self.choose(rows);
@@ -131,15 +133,15 @@ impl DecodeAttention {
         };
         let spilled_rows = if shares > 1 { rows } else { 0 };
         let arguments = arguments![
-            projected.first(rows * config.qkv_width()),
+            projected.first(rows * heads.qkv_width()),
             batch.rows,
             batch.tables,
             layer.pages,
-            layer.rotation.turns,
+            layer.rotation.cos_sin,
             layer.rotation.vectors,
-            config.norm_eps,
-            output.first(rows * config.q_width()),
-            spill.sums.first(spilled_rows * config.heads * shares * (config.head_dim + 4)),
+            self.norm_eps,
+            output.first(rows * heads.q_width()),
+            spill.sums.first(spilled_rows * heads.query * shares * (heads.dim + 4)),
             spill.arrivals.first(spilled_rows * row_blocks),
             seats,
         ];

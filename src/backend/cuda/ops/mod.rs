@@ -37,18 +37,18 @@ pub use teams::Teams;
 pub use tiling::Tiling;
 
 use super::runtime::Source;
-use crate::model::Config;
+use crate::model::Heads;
 
 /// Rows of logits are padded, so that any vocabulary keeps them aligned.
 pub fn logits_stride(vocab: usize) -> usize {
     vocab.next_multiple_of(64)
 }
 
-fn with_heads(source: Source, config: &Config) -> Source {
+fn with_heads(source: Source, heads: Heads) -> Source {
     source
-        .define("HEADS", config.heads)
-        .define("KV_HEADS", config.kv_heads)
-        .define("HEAD_DIM", config.head_dim)
-        .define("QK_NORM", u8::from(config.has_qk_norm()))
-        .define("QKV_BIAS", u8::from(config.has_qkv_bias()))
+        .define("HEADS", heads.query)
+        .define("KV_HEADS", heads.kv)
+        .define("HEAD_DIM", heads.dim)
+        .define("QK_NORM", u8::from(heads.qk_norm))
+        .define("QKV_BIAS", u8::from(heads.qkv_bias))
 }

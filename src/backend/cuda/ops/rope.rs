@@ -2,13 +2,13 @@ use anyhow::Result;
 
 use super::{SumRows, VectorGradient, with_heads};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
-use crate::model::Config;
+use crate::model::Heads;
 
 /// What turns one layer's projections into attention's inputs.
 #[derive(Clone, Copy)]
 pub struct Rotation {
-    /// From `Rope::turns`.
-    pub turns: Buffer<f32>,
+    /// From `Rotary::cos_sin`.
+    pub cos_sin: Buffer<f32>,
     /// The q and k norms' weights, or the qkv bias, or nothing.
     pub vectors: Buffer<f32>,
 }
@@ -24,24 +24,16 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub fn new(compiler: &Compiler, config: &Config) -> Self {
-        let source = with_heads(Source::new("rope.cu", config.qkv_width() / 16), config);
+    pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32) -> Self {
+        let source = with_heads(Source::new("rope.cu", heads.qkv_width() / 16), heads);
         Self {
             from_narrow: compiler.kernel(&source, "rope_narrow"),
             from_wide: compiler.kernel(&source, "rope_wide"),
             backward: compiler.kernel(&source, "rope_backward"),
             sum_rows: SumRows::new(compiler),
-            width: config.qkv_width(),
-            eps: config.norm_eps,
+            width: heads.qkv_width(),
+            eps: norm_eps,
         }
-    }
-
-    /// For each position, its cosines and then its sines.
-    pub fn turns(config: &Config, positions: usize) -> Vec<f32> {
-        let angles = |position: usize| config.rope_frequencies.iter().map(move |frequency| position as f32 * frequency);
-        (0..positions)
-            .flat_map(|position| angles(position).map(f32::cos).chain(angles(position).map(f32::sin)))
-            .collect()
     }
 
     /// `T` is `Half` or `f32`.
@@ -59,7 +51,7 @@ impl Rope {
             projected.first(len),
             prepared.first(len),
             positions,
-            rotation.turns,
+            rotation.cos_sin,
             rotation.vectors,
             self.eps
         ];
@@ -82,7 +74,7 @@ impl Rope {
             projected.first(rows * self.width),
             gradient.first(rows * self.width),
             positions,
-            rotation.turns,
+            rotation.cos_sin,
             rotation.vectors,
             self.eps,
             rows,

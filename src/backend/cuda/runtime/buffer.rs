@@ -82,9 +82,13 @@ impl Carver {
 
     /// The bytes that `carve` takes.
     pub fn measure<T>(carve: impl FnOnce(&mut Self) -> T) -> usize {
+        Self::dry_run(carve).1
+    }
+
+    /// Also returns what `carve` made, whose buffers have lengths but no memory.
+    pub fn dry_run<T>(carve: impl FnOnce(&mut Self) -> T) -> (T, usize) {
         let mut carver = Self::new(Buffer::at(0, usize::MAX));
-        carve(&mut carver);
-        carver.used
+        (carve(&mut carver), carver.used)
     }
 
     pub fn take<T>(&mut self, len: usize) -> Buffer<T> {

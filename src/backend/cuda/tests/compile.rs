@@ -2,13 +2,14 @@
 
 use std::rc::Rc;
 
-use super::super::engine::{CudaEngine, EngineBuffers};
-use super::super::learner::LearnerKernels;
-use super::super::places::Places;
+use super::super::engine::{EngineBuffers, EngineParts};
+use super::super::learner::{LearnerBuffers, LearnerParts};
+use super::super::network::Network;
 use super::super::runtime::{Carver, Compiler, FILES, NVRTC, Target};
 use super::super::transfer::{Transfer, TransferBuffers};
+use super::super::weights::RunWeights;
 use super::*;
-use crate::backend::Lora;
+use crate::backend::{Lora, MemoryPlan};
 
 #[test]
 #[ignore = "needs NVRTC"]
@@ -25,11 +26,14 @@ fn every_kernel_compiles_for_every_architecture() {
             let kv = if index % 2 == 1 { KvFormat::Int8 } else { KvFormat::Native };
             let training = Some(Training { lora: Some(Lora { rank: 8, alpha: 8.0 }), ..Training::default() });
             let setup = Setup { weights, precision, kv, training, ..setup(config) };
-            let (compiler, places) = (Rc::new(Compiler::new(target, precision).unwrap()), Places::new(&setup));
+            let compiler = Rc::new(Compiler::new(target, precision).unwrap());
+            let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false };
             Carver::measure(|carver| {
-                Transfer::new(&compiler, &setup, TransferBuffers::carve(carver, &setup, &places));
-                CudaEngine::new(&compiler, &setup, &places, EngineBuffers::carve(carver, &setup, 1024));
-                LearnerKernels::new(&compiler, &setup.config);
+                let RunWeights { trained, policy, .. } = RunWeights::carve(carver, &setup);
+                Transfer::new(&compiler, &setup, &policy, TransferBuffers::carve(carver, &policy));
+                let policy = Network::new(&compiler, &setup.config, policy);
+                EngineParts::new(&compiler, &setup, &policy, EngineBuffers::carve(carver, &setup, plan.kv_tokens));
+                LearnerParts::new(&compiler, trained.unwrap(), LearnerBuffers::carve(carver, &setup, plan));
             });
             let compiled = compiler.finish().unwrap_or_else(|error| panic!("{error}"));
             for (file, _) in FILES.iter().filter(|(file, _)| file.ends_with(".cu") && weights != Format::Native) {

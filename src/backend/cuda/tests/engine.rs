@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::super::ops::{DecodeRow, Sample, SampleBuffers, logits_stride};
 use super::*;
-use crate::backend::{PackedGroup, Pass, Sampling};
+use crate::backend::{Packed, Sampling, Scorer, SharedPrompt, contract};
 use crate::model::{Stored, TensorSpec};
 use crate::rollout::{self, Options, Request, Rollout};
 
@@ -22,11 +22,11 @@ fn roll_out(backend: &mut dyn Backend, answers: usize) -> Rollout {
     };
     let requests: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().map(request).collect();
     let options = Options { max_tokens: 70, temperature: 0.8, stop_ids: &[2, 3, 4, 5], stop_text: None };
-    rollout::generate(backend, &requests, &options, &mut |_| Ok(())).unwrap()
+    rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap()
 }
 
 fn logprobs(rollout: &Rollout) -> Vec<f32> {
-    rollout.groups.iter().flatten().flat_map(|answer| answer.logprobs.clone()).collect()
+    rollout.groups.iter().flatten().flat_map(|answer| answer.sequence.logprobs.clone()).collect()
 }
 
 /// The largest over the cards of the mean gap to the CPU's f32 log-probs, with the same quantized weights.
@@ -37,12 +37,13 @@ fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
         let rollout = roll_out(&mut *on_gpu(&card, setup, weights), setup.workload.answers_per_prompt);
         let groups = prompts.iter().zip(&rollout.groups);
         let groups: Vec<_> = groups
-            .map(|(prompt, answers)| PackedGroup {
+            .map(|(prompt, answers)| SharedPrompt {
                 prompt,
-                answers: answers.iter().map(|answer| &answer.tokens[..]).collect(),
+                sequences: answers.iter().map(|answer| &answer.sequence).collect(),
             })
             .collect();
-        let gap = mean_gap(&logprobs(&rollout), &cpu.forward(&groups, Pass::Score, 0.8).unwrap().logprobs);
+        let expected = cpu.learner().unwrap().score(Scorer::Policy, &Packed::new(&groups), 0.8).unwrap();
+        let gap = mean_gap(&logprobs(&rollout), &expected.logprobs);
         println!(
             "{:?} {} {:?} {:?}, hopper {}: gap {gap}",
             setup.config.family, setup.weights, setup.kv, setup.precision, card.target.hopper
@@ -61,6 +62,21 @@ const BF16_GAP: f32 = 2.0 * BF16_ERROR as f32;
 fn log_probs_match_the_cpu() {
     for config in configs() {
         assert!(gap(&setup(config), &WEIGHTS) < BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn appended_and_sampled_tokens_can_alternate() {
+    for config in configs() {
+        let setup = Setup { workload: contract::WORKLOAD, ..setup(config) };
+        for card in cards() {
+            let mut gpu = on_gpu(&card, &setup, &WEIGHTS);
+            let conversations = contract::converse(&mut *gpu.engine());
+            let expected = conversations.score(&mut *on_cpu(&setup, &WEIGHTS));
+            assert!(mean_gap(&conversations.logprobs(), &expected) < BF16_GAP);
+            assert!(mean_gap(&conversations.score(&mut *gpu), &expected) < BF16_GAP);
+        }
     }
 }
 
@@ -128,12 +144,15 @@ fn graphs_and_eager_decoding_give_the_same_bits() {
         let [replayed, eager] = [256, 0].map(|max_graph_batch| {
             roll_out(&mut *on_gpu(&card, &Setup { max_graph_batch, ..setup.clone() }, &WEIGHTS), answers)
         });
-        assert!(replayed.eager_steps == 0 && eager.graph_replays == 0 && replayed.graph_replays == eager.eager_steps);
+        let (with, without) = (replayed.decoding, eager.decoding);
+        assert!(with.eager_steps == 0 && without.graph_replays == 0 && with.graph_replays == without.eager_steps);
         assert_eq!(logprobs(&replayed), logprobs(&eager));
         let answers = || replayed.groups.iter().flatten();
-        assert!(answers().zip(eager.groups.iter().flatten()).all(|(a, b)| a.tokens == b.tokens));
+        assert!(answers().zip(eager.groups.iter().flatten()).all(|(a, b)| a == b));
         assert!(answers().any(|answer| !answer.truncated));
-        assert!(answers().all(|answer| answer.tokens.iter().rev().skip(1).all(|token| !(2..=5).contains(token))));
+        assert!(
+            answers().all(|answer| answer.sequence.tokens.iter().rev().skip(1).all(|token| !(2..=5).contains(token)))
+        );
     }
 }
 
@@ -149,15 +168,15 @@ fn tokens_follow_the_softmax() {
     for rig in Rig::each() {
         let (sample, logits) = (Sample::new(&rig.compiler, VOCAB), rig.put(&logits.repeat(ROWS)));
         let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, ROWS, VOCAB)).unwrap();
-        rig.gpu.upload(&(0..ROWS as u64).map(|row| random::draw(1, row)).collect::<Vec<_>>(), buffers.seeds).unwrap();
         let draw = |temperature| {
-            let rows = rig.put(&[DecodeRow { limit: 16, ..DecodeRow::default() }; ROWS]);
-            buffers.set(&rig.gpu, Sampling { temperature, stop_ids: &[] }).unwrap();
+            let rows = rig.put(&[DecodeRow { steps_left: 16, ..DecodeRow::default() }; ROWS]);
+            let seeds = (0..ROWS as u64).map(|row| (random::draw(1, row), 0));
+            buffers.start_burst(&rig.gpu, seeds, Sampling { temperature, stop_ids: &[] }).unwrap();
             for _ in 0..16 {
                 rig.gpu.synchronize().unwrap();
                 sample.run(&rig.gpu, logits, rows, buffers).unwrap();
             }
-            buffers.read(&rig.gpu, [16; ROWS].into_iter()).unwrap().concat()
+            buffers.read_burst(&rig.gpu, ROWS).unwrap().concat()
         };
         assert!(draw(0.0).iter().all(|sampled| sampled.token == 4096));
         let drawn = draw(2.0);

@@ -6,9 +6,10 @@ use super::super::ops::{
     Attended, Attention, LogSoftmax, Lookup, ResidualGradient, RmsNorm, Rope, Rotation, RowScores, SumRows, SwiGlu,
     VectorGradient, logits_stride,
 };
-use super::super::packing::Packed;
+use super::super::tiles::Tiles;
 use super::*;
-use crate::backend::PackedGroup;
+use crate::backend::{Packed, SharedPrompt};
+use crate::sequence::Sequence;
 
 const ROWS: usize = 1100;
 
@@ -127,32 +128,33 @@ fn log_softmax_and_its_slopes() {
 fn rope() {
     let rig = Rig::each().next().unwrap();
     for config in configs() {
-        let (size, len, rotated) = (config.head_dim, ROWS * config.qkv_width(), config.heads + config.kv_heads);
-        let vector_len = if config.has_qk_norm() { 2 * size } else { config.qkv_width() };
+        let (size, len, rotated) =
+            (config.heads().dim, ROWS * config.heads().qkv_width(), config.heads().query + config.heads().kv);
+        let vector_len = if config.heads().qk_norm { 2 * size } else { config.heads().qkv_width() };
         let (input, vectors, slopes) = (noise(1, len, 1.0), noise(2, vector_len, 1.0), noise(3, len, 1.0));
-        let (positions, turns) = (tokens(4, ROWS), Rope::turns(&config, 203));
+        let (positions, turns) = (tokens(4, ROWS), cos_sin(&config, 203));
         let (value, [by_input, by_vectors]) = differentiate([&input, &vectors], &slopes, |[input, vectors]| {
             let mut heads = input.reshape((ROWS, (), size))?;
-            if config.has_qkv_bias() {
+            if config.heads().qkv_bias {
                 heads = heads.broadcast_add(&vectors.reshape(((), size))?)?;
             }
             let mut turned = heads.narrow(1, 0, rotated)?;
-            if config.has_qk_norm() {
-                let which: Vec<u32> = (0..rotated).map(|head| u32::from(head >= config.heads)).collect();
+            if config.heads().qk_norm {
+                let which: Vec<u32> = (0..rotated).map(|head| u32::from(head >= config.heads().query)).collect();
                 turned = normalised(
                     &turned,
                     &vectors.reshape((2, size))?.index_select(&Tensor::new(which, &Host::Cpu)?, 0)?,
                 )?;
             }
-            let turns = Tensor::from_slice(&turns, (203, 1, size), &Host::Cpu)?;
+            let turns = Tensor::from_slice(&turns, (203, 2, size), &Host::Cpu)?.narrow(1, 0, 1)?.contiguous()?;
             let (turn, x) =
                 (turns.index_select(&Tensor::new(&positions[..], &Host::Cpu)?, 0)?.chunk(2, 2)?, turned.chunk(2, 2)?);
             let first = (x[0].broadcast_mul(&turn[0])? - x[1].broadcast_mul(&turn[1])?)?;
             let second = (x[1].broadcast_mul(&turn[0])? + x[0].broadcast_mul(&turn[1])?)?;
-            Tensor::cat(&[Tensor::cat(&[first, second], 2)?, heads.narrow(1, rotated, config.kv_heads)?], 1)
+            Tensor::cat(&[Tensor::cat(&[first, second], 2)?, heads.narrow(1, rotated, config.heads().kv)?], 1)
         });
-        let (rope, positions) = (Rope::new(&rig.compiler, &config), rig.put(&positions));
-        let rotation = Rotation { turns: rig.put(&turns), vectors: rig.put(&vectors[..by_vectors.len()]) };
+        let (rope, positions) = (Rope::new(&rig.compiler, config.heads(), config.norm_eps), rig.put(&positions));
+        let rotation = Rotation { cos_sin: rig.put(&turns), vectors: rig.put(&vectors[..by_vectors.len()]) };
         let (prepared, gradient, vector) =
             (rig.poisoned(len), rig.put_narrow(&slopes), vector_gradient(&rig, by_vectors.len()));
         rope.forward(&rig.gpu, rig.put(&input), positions, rotation, prepared).unwrap();
@@ -169,13 +171,14 @@ fn rope() {
 #[ignore = "needs a GPU"]
 fn attention() {
     // Each token names its segment: answer 10 n + k attends to prompt n.
-    let (prompts, answers) =
-        ([vec![1; 131], vec![2; 1], vec![3; 65]], [[11; 200].to_vec(), vec![12; 64], vec![21; 5], vec![31; 1]]);
-    let groups = [(0, 0..2), (1, 2..3), (2, 3..4)].map(|(prompt, own)| PackedGroup {
-        prompt: &prompts[prompt],
-        answers: answers[own].iter().map(|answer| &answer[..]).collect(),
-    });
-    let packed = Packed::of_groups(&groups);
+    let (prompts, answers) = (
+        [vec![1; 131], vec![2; 1], vec![3; 65]],
+        [[11; 200].to_vec(), vec![12; 64], vec![21; 5], vec![31; 1]].map(|tokens| Sequence::of(&tokens)),
+    );
+    let groups = [(0, 0..2), (1, 2..3), (2, 3..4)]
+        .map(|(prompt, own)| SharedPrompt { prompt: &prompts[prompt], sequences: answers[own].iter().collect() });
+    let packed = Packed::new(&groups);
+    let tiles = Tiles::new(&packed.segments);
     let segments = [&prompts[0][1..], &prompts[2][1..], &packed.targets].concat();
     let rows = segments.len();
     let visible = |query: usize, key: usize| {
@@ -183,33 +186,37 @@ fn attention() {
     };
     let mask: Vec<f32> = (0..rows * rows).map(|at| if visible(at / rows, at % rows) { 0.0 } else { -80.0 }).collect();
     for config in configs() {
-        let (qkv, slopes) = (noise(1, rows * config.qkv_width(), 1.0), noise(2, rows * config.q_width(), 1.0));
+        let (qkv, slopes) =
+            (noise(1, rows * config.heads().qkv_width(), 1.0), noise(2, rows * config.heads().q_width(), 1.0));
         let (value, [by_qkv]) = differentiate([&qkv], &slopes, |[qkv]| {
-            let heads = qkv.reshape((rows, (), config.head_dim))?.transpose(0, 1)?.contiguous()?;
+            let heads = qkv.reshape((rows, (), config.heads().dim))?.transpose(0, 1)?.contiguous()?;
             let shared = |first: usize| {
-                let which = (0..config.heads).map(|head| (first + head * config.kv_heads / config.heads) as u32);
+                let which = (0..config.heads().query)
+                    .map(|head| (first + head * config.heads().kv / config.heads().query) as u32);
                 heads.index_select(&Tensor::from_iter(which, &Host::Cpu)?, 0)
             };
-            let scores = (heads.narrow(0, 0, config.heads)?.matmul(&shared(config.heads)?.t()?)?
-                / (config.head_dim as f64).sqrt())?;
+            let scores = (heads.narrow(0, 0, config.heads().query)?.matmul(&shared(config.heads().query)?.t()?)?
+                / (config.heads().dim as f64).sqrt())?;
             let weights =
                 log_softmax(&scores.broadcast_add(&Tensor::from_slice(&mask, (rows, rows), &Host::Cpu)?)?)?.exp()?;
-            weights.matmul(&shared(config.heads + config.kv_heads)?)?.transpose(0, 1)
+            weights.matmul(&shared(config.heads().query + config.heads().kv)?)?.transpose(0, 1)
         });
         for rig in Rig::each() {
-            let (attention, what) =
-                (Attention::new(&rig.compiler, &config), format!("{} heads, {:?}", config.heads, rig.compiler.target));
+            let (attention, what) = (
+                Attention::new(&rig.compiler, config.heads()),
+                format!("{} heads, {:?}", config.heads().query, rig.compiler.target),
+            );
             let pass = Attended {
                 rows,
-                query_tiles: rig.put(&packed.query_tiles),
+                query_tiles: rig.put(&tiles.queries),
                 qkv: rig.put_narrow(&qkv),
                 output: rig.poisoned(slopes.len()),
-                log_sums: rig.poisoned(rows * config.heads),
+                log_sums: rig.poisoned(rows * config.heads().query),
             };
-            let (baselines, gradient) = (rig.poisoned(rows * config.heads), rig.poisoned(qkv.len()));
+            let (baselines, gradient) = (rig.poisoned(rows * config.heads().query), rig.poisoned(qkv.len()));
             attention.forward(&rig.gpu, pass).unwrap();
             attention
-                .backward(&rig.gpu, pass, rig.put(&packed.key_tiles), rig.put_narrow(&slopes), baselines, gradient)
+                .backward(&rig.gpu, pass, rig.put(&tiles.keys), rig.put_narrow(&slopes), baselines, gradient)
                 .unwrap();
             assert_close(&format!("value, {what}"), &rig.get_narrow(pass.output), &value, BF16_ERROR);
             assert_close(&format!("qkv, {what}"), &rig.get_narrow(gradient), &by_qkv, BF16_ERROR);

@@ -1,8 +1,9 @@
 //! Whole passes and updates.
 
 use super::*;
-use crate::backend::{AdamStep, Lora, MemoryPlan, PackedGroup, Pass, Scores, StatePart};
+use crate::backend::{AdamStep, Lora, MemoryPlan, Packed, Scorer, Scores, SharedPrompt, StatePart};
 use crate::model::{Stored, TensorSpec};
+use crate::sequence::Sequence;
 
 /// A large eps keeps the update smooth in the gradient.
 const STEP: AdamStep =
@@ -44,23 +45,29 @@ fn update(mut backend: Box<dyn Backend>, setup: &Setup) -> Outcome {
         values
     };
     let start = read(&mut *backend, StatePart::Weights);
-    let [long, single, short, a, b, c, d] = [90, 1, 17, 150, 64, 1, 33].map(|len| tokens(len as u64, len));
-    let first =
-        [PackedGroup { prompt: &long, answers: vec![&a, &b, &c] }, PackedGroup { prompt: &single, answers: vec![&d] }];
-    let second = [PackedGroup { prompt: &short, answers: vec![&d, &a] }];
-    let mut before = Scores::default();
-    for batch in [&second[..], &first] {
-        before = backend.forward(batch, Pass::Train, 0.8).unwrap();
-        backend.backward(&noise(5, before.logprobs.len(), 0.1)).unwrap();
+    let [long, single, short] = [90, 1, 17].map(|len| tokens(len as u64, len));
+    let [a, b, c, d] = [150, 64, 1, 33].map(|len| Sequence::of(&tokens(len as u64, len)));
+    let partly_sampled = Sequence { sampled: vec![3..40, 41..42, 70..140], ..a.clone() };
+    let first = Packed::new(&[
+        SharedPrompt { prompt: &long, sequences: vec![&a, &b, &c] },
+        SharedPrompt { prompt: &single, sequences: vec![&d] },
+    ]);
+    let second = Packed::new(&[SharedPrompt { prompt: &short, sequences: vec![&d, &partly_sampled] }]);
+    let (mut learner, mut before) = (backend.learner().unwrap(), Scores::default());
+    for batch in [&second, &first] {
+        let (scores, backward) = learner.forward(batch, 0.8).unwrap();
+        backward(&noise(5, scores.logprobs.len(), 0.1)).unwrap();
+        before = scores;
     }
-    let norm = backend.gradient_norm().unwrap();
-    assert!(backend.forward(&first, Pass::Score, 0.8).unwrap() == before, "scoring and training disagree");
-    backend.apply_gradient(Some(STEP)).unwrap();
+    let norm = learner.gradient_norm().unwrap();
+    assert!(learner.score(Scorer::Policy, &first, 0.8).unwrap() == before, "scoring and training disagree");
+    learner.apply_gradient(STEP).unwrap();
     backend.update_weights().unwrap();
     let mut state =
         [StatePart::Weights, StatePart::FirstMoment, StatePart::SecondMoment].map(|part| read(&mut *backend, part));
     state[0].iter_mut().zip(start).for_each(|(weight, start)| *weight -= start);
-    let [after, reference] = [Pass::Score, Pass::Reference].map(|pass| backend.forward(&first, pass, 0.8).unwrap());
+    let mut learner = backend.learner().unwrap();
+    let [after, reference] = [Scorer::Policy, Scorer::Reference].map(|by| learner.score(by, &first, 0.8).unwrap());
     Outcome { before, norm, state, after, reference }
 }
 

@@ -17,7 +17,7 @@ use super::runtime::{Buffer, Card, Compiler, Gpu, Half};
 use super::{Cuda, CudaBackend};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Device, KvFormat, MemoryLimits, Precision, Setup, Training, Workload};
-use crate::model::{Config, Family, RandomWeights, Stored, StoredType, WeightSource};
+use crate::model::{Config, Family, JsonFile, RandomWeights, Stored, StoredType, WeightSource};
 use crate::quant::Format;
 use crate::random;
 
@@ -34,19 +34,16 @@ fn cards() -> Vec<Card> {
 }
 
 fn config(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usize; 3]) -> Config {
-    Config {
-        family,
-        layers: 2,
-        hidden,
-        intermediate: 320,
-        heads,
-        kv_heads,
-        head_dim,
-        vocab: 203,
-        tied: family != Family::Llama,
-        norm_eps: 1e-6,
-        rope_frequencies: (0..head_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / head_dim as f32)).collect(),
-    }
+    let keys = serde_json::json!({
+        "model_type": format!("{family:?}").to_lowercase(), "num_hidden_layers": 2, "vocab_size": 203,
+        "hidden_size": hidden, "intermediate_size": 320, "tie_word_embeddings": family != Family::Llama,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim,
+    });
+    Config::parse(&JsonFile::of(keys)).unwrap()
+}
+
+fn cos_sin(config: &Config, positions: usize) -> Vec<f32> {
+    config.layers[0].attention().unwrap().rotary.cos_sin(config.heads().dim, 0..positions)
 }
 
 /// Every family and head size, with 2, 7, 3 and 9 query heads to a KV head.

@@ -1,0 +1,79 @@
+//! Work that uses all of an engine's contract, for the tests of both back ends.
+
+use super::{
+    Append, BURST_STEPS, Backend, Engine, KvCache, PAGE_TOKENS, Packed, Paged, Row, Sampling, Scorer, SharedPrompt,
+    Workload,
+};
+use crate::random;
+use crate::sequence::Sequence;
+
+pub const WORKLOAD: Workload =
+    Workload { prompts: 1, answers_per_prompt: SEQUENCES, longest_prompt: 21, max_tokens: 96 };
+const SEQUENCES: usize = 16;
+const TEMPERATURE: f32 = 0.8;
+
+pub struct Conversations {
+    prompt: Vec<u32>,
+    sequences: Vec<Sequence>,
+}
+
+fn given_tokens(seed: usize, len: usize) -> Vec<u32> {
+    (0..len as u64).map(|index| (random::draw(seed as u64, index) % 100) as u32).collect()
+}
+
+/// Sequences of one prompt that sample and are given tokens in turn, with spans that end at every place in a page.
+pub fn converse(engine: &mut dyn Engine) -> Conversations {
+    let prompt = given_tokens(99, WORKLOAD.longest_prompt);
+    let (&last, shared) = prompt.split_last().unwrap();
+    let prefix = Paged { tokens: shared.len(), pages: &[1, 0] };
+    let own = Paged { tokens: 0, ..prefix };
+    engine.append(&[Append { cache: KvCache { own, ..KvCache::default() }, tokens: shared }]).unwrap();
+
+    let page = |sequence: usize, index: usize| (2 + index * SEQUENCES + sequence) as u32;
+    let pages_of = |sequence| (0..WORKLOAD.max_tokens / PAGE_TOKENS).map(|index| page(sequence, index)).collect();
+    let pages: Vec<Vec<u32>> = (0..SEQUENCES).map(pages_of).collect();
+    let cache = |index: usize, tokens| KvCache { prefix, own: Paged { tokens, pages: &pages[index] } };
+    let mut sequences = vec![Sequence::default(); SEQUENCES];
+    for turn in 0..3 {
+        let row = |(index, sequence): (usize, &Sequence)| Row {
+            cache: cache(index, sequence.tokens.len()),
+            token: *sequence.tokens.last().unwrap_or(&last),
+            steps: 1 + (index + 7 * turn) % BURST_STEPS,
+            seed: index as u64,
+            sampled: sequence.sampled_tokens(),
+        };
+        let rows: Vec<_> = sequences.iter().enumerate().map(row).collect();
+        let burst = engine.decode(&rows, Sampling { temperature: TEMPERATURE, stop_ids: &[] }).unwrap();
+        let mut appends = Vec::new();
+        for (index, (sequence, sampled)) in sequences.iter_mut().zip(burst.rows).enumerate() {
+            assert_eq!(sampled.len(), rows[index].steps);
+            sampled.iter().for_each(|step| sequence.push_sampled(step.token, step.logprob));
+            // The newest token is never cached: the last sampled one goes in now, and the last given one waits.
+            let cached = sequence.tokens.len();
+            sequence.tokens.extend(given_tokens(index + turn, 1 + (5 * index + turn) % PAGE_TOKENS));
+            appends.push(Append {
+                cache: cache(index, cached),
+                tokens: &sequence.tokens[cached - 1..sequence.tokens.len() - 1],
+            });
+        }
+        engine.append(&appends).unwrap();
+    }
+    Conversations { prompt, sequences }
+}
+
+impl Conversations {
+    /// The engine's, of the sampled tokens.
+    pub fn logprobs(&self) -> Vec<f32> {
+        self.sequences.iter().flat_map(|sequence| sequence.logprobs.clone()).collect()
+    }
+
+    /// A learner's, of the same.
+    pub fn score(&self, backend: &mut dyn Backend) -> Vec<f32> {
+        let mut learner = backend.learner().unwrap();
+        let score = |sequence| {
+            let batch = Packed::new(&[SharedPrompt { prompt: &self.prompt, sequences: vec![sequence] }]);
+            learner.score(Scorer::Policy, &batch, TEMPERATURE).unwrap().logprobs
+        };
+        self.sequences.iter().flat_map(score).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! What the engine keeps in the arena during a rollout.
+
+use crate::backend::cuda::ops::{
+    AttentionTile, DecodeBatch, FoldedStream, SampleBuffers, Teams, layer_page_bytes, logits_stride,
+};
+use crate::backend::cuda::runtime::{Buffer, Carver, Half};
+use crate::backend::{Capacity, PAGE_TOKENS, Setup};
+use crate::model::{AttentionSpec, Mixer};
+
+/// A batch is padded to one of these sizes, with graphs or without, so that both give the same bits.
+pub fn bucket(rows: usize) -> usize {
+    match rows {
+        0..=16 => rows.next_power_of_two(),
+        17..=64 => rows.next_multiple_of(8),
+        65..=256 => rows.next_multiple_of(16),
+        _ => rows.next_multiple_of(64),
+    }
+}
+
+pub fn capacity(setup: &Setup, kv_tokens: usize) -> Capacity {
+    let answers = setup.workload.prompts * setup.workload.answers_per_prompt;
+    Capacity {
+        pages: kv_tokens / PAGE_TOKENS,
+        // Evaluation has more prompts than a small step, and past 1,024 rows a batch gains no speed.
+        batch: bucket(answers.clamp(256, 1024)),
+        append_tokens: setup.workload.longest_prompt.max(4096),
+    }
+}
+
+/// The most pages that one sequence reads.
+pub fn pages_per_row(setup: &Setup) -> usize {
+    setup.workload.longest_prompt.div_ceil(PAGE_TOKENS) + setup.workload.max_tokens.div_ceil(PAGE_TOKENS)
+}
+
+/// A layer's mixer, with what it remembers of earlier tokens.
+pub enum MixerCache {
+    Attention { spec: AttentionSpec, pages: Buffer<u8> },
+}
+
+pub struct EngineBuffers {
+    pub capacity: Capacity,
+    /// One for each layer.
+    pub caches: Vec<MixerCache>,
+    /// `[rows, hidden]`
+    pub stream: FoldedStream,
+    /// `[rows, qkv_width]`, before RoPE.
+    pub projected: Buffer<f32>,
+    /// `[rows, q_width]`
+    pub attended: Buffer<Half>,
+    /// `[rows, intermediate]`
+    pub activated: Buffer<Half>,
+    pub decode: DecodeBuffers,
+    pub prefill: PrefillBuffers,
+}
+
+pub struct DecodeBuffers {
+    pub batch: DecodeBatch,
+    /// `[batch, logits_stride]`
+    pub logits: Buffer<f32>,
+    pub sample: SampleBuffers,
+}
+
+pub struct PrefillBuffers {
+    pub tokens: Buffer<u32>,
+    pub positions: Buffer<u32>,
+    /// Each row's place in the KV pool, as `PAGE_TOKENS * page + token`.
+    pub slots: Buffer<u32>,
+    pub tiles: Buffer<AttentionTile>,
+    /// `[rows, qkv_width]`, after RoPE.
+    pub qkv: Buffer<Half>,
+    /// `[query heads, rows]`
+    pub lse: Buffer<f32>,
+}
+
+impl EngineBuffers {
+    pub fn carve(carver: &mut Carver, setup: &Setup, kv_tokens: usize) -> Self {
+        let (config, heads, capacity) = (&setup.config, setup.config.heads(), capacity(setup, kv_tokens));
+        let (batch, rows) = (capacity.batch, capacity.append_tokens.max(capacity.batch));
+        let caches = config.layers.iter().map(|layer| match layer.mixer {
+            Mixer::Attention(spec) => {
+                MixerCache::Attention { spec, pages: carver.take(capacity.pages * layer_page_bytes(heads, setup.kv)) }
+            }
+        });
+        Self {
+            capacity,
+            caches: caches.collect(),
+            stream: FoldedStream::carve(carver, rows * config.hidden),
+            projected: carver.take(rows * heads.qkv_width()),
+            attended: carver.take(rows * heads.q_width()),
+            activated: carver.take(rows * config.intermediate()),
+            decode: DecodeBuffers {
+                batch: DecodeBatch {
+                    rows: carver.take(batch),
+                    tables: carver.take(batch * pages_per_row(setup)),
+                    teams: Teams::can_form(heads, setup.workload.longest_prompt)
+                        .then(|| Teams::carve(carver, heads, batch)),
+                },
+                logits: carver.take(batch * logits_stride(config.vocab)),
+                sample: SampleBuffers::carve(carver, batch, config.vocab),
+            },
+            prefill: PrefillBuffers {
+                tokens: carver.take(rows),
+                positions: carver.take(rows),
+                slots: carver.take(rows),
+                tiles: carver.take(rows),
+                qkv: carver.take(rows * heads.qkv_width()),
+                lse: carver.take(rows * heads.query),
+            },
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The model as the engine runs it. A layer is four products and attention: each norm is folded into the product that
+//! writes the stream and the one that reads it (see folded_norm.cuh).
+
+use anyhow::Result;
+
+use super::CudaEngine;
+use super::buffers::MixerCache;
+use crate::backend::cuda::ops::{Output, PagedLayer, logits_stride};
+use crate::backend::cuda::runtime::{Buffer, Operand, Product};
+use crate::model::{Key, Param};
+use crate::quant::Format;
+
+/// Above this, cuBLASLt multiplies by a 16-bit head faster than our kernel does.
+const LARGEST_OWN_HEAD_BATCH: usize = 128;
+
+/// Takes `EngineBuffers::projected` to `attended`, and caches the new keys and values.
+type Attend<'a> = &'a dyn Fn(PagedLayer) -> Result<()>;
+
+impl CudaEngine<'_> {
+    pub(super) fn run_layers(&self, tokens: Buffer<u32>, attend: Attend<'_>) -> Result<()> {
+        let (buffers, weights, rows) = (&self.parts.buffers, &self.network.weights, tokens.len());
+        let embedding = weights.matrix(Key::EMBEDDING).for_engine();
+        self.parts.embed.run(&self.context.gpu, embedding, tokens, self.norm_before(0), buffers.stream)?;
+        for (layer, cache) in buffers.caches.iter().enumerate() {
+            match cache {
+                MixerCache::Attention { spec, pages } => {
+                    let paged = PagedLayer { pages: *pages, rotation: weights.rotation(layer, spec) };
+                    self.attention_block(layer, rows, || attend(paged))?;
+                }
+            }
+            self.mlp_block(layer, rows)?;
+        }
+        Ok(())
+    }
+
+    fn attention_block(&self, layer: usize, rows: usize, attend: impl FnOnce() -> Result<()>) -> Result<()> {
+        let buffers = &self.parts.buffers;
+        self.multiply(Param::Qkv.of_layer(layer), rows, Output::Accumulate(buffers.projected))?;
+        attend()?;
+        let next_norm = self.network.weights.vector(Param::MlpNorm.of_layer(layer)).values;
+        self.multiply(
+            Param::AttentionOut.of_layer(layer),
+            rows,
+            Output::Residual { input: buffers.attended, next_norm },
+        )
+    }
+
+    fn mlp_block(&self, layer: usize, rows: usize) -> Result<()> {
+        let (activated, next_norm) = (self.parts.buffers.activated, self.norm_before(layer + 1));
+        self.multiply(Param::GateUp.of_layer(layer), rows, Output::SwiGlu(activated))?;
+        self.multiply(Param::Down.of_layer(layer), rows, Output::Residual { input: activated, next_norm })
+    }
+
+    /// Fills `DecodeBuffers::logits`.
+    pub(super) fn run_head(&self, rows: usize) -> Result<()> {
+        let (gpu, config) = (&self.context.gpu, &self.network.config);
+        let (stream, logits) = (self.parts.buffers.stream, self.parts.buffers.decode.logits);
+        let head = self.network.weights.matrix(config.head());
+        if head.shape.format != Format::Native || rows <= LARGEST_OWN_HEAD_BATCH {
+            return self.multiply(config.head(), rows, Output::Accumulate(logits));
+        }
+        let (residual, normed) = (stream.residual.first(rows * config.hidden), stream.weighted);
+        self.network.kernels.norm.forward(gpu, residual, self.norm_before(config.layers.len()), normed)?;
+        let product = Product::of(Operand::new(normed, rows, config.hidden), head.operand().transposed());
+        let logits = Operand::new(logits, rows, logits_stride(config.vocab)).columns(0, config.vocab);
+        self.context.blas.run(gpu, product, logits)
+    }
+
+    /// The weight of a layer's first norm or, past the last layer, of the final one.
+    fn norm_before(&self, layer: usize) -> Buffer<f32> {
+        let is_past_last = layer == self.network.config.layers.len();
+        self.network
+            .weights
+            .vector(if is_past_last { Key::FINAL_NORM } else { Param::MixerNorm.of_layer(layer) })
+            .values
+    }
+
+    fn multiply(&self, key: Key, rows: usize, output: Output) -> Result<()> {
+        let (matrix, stream) = (self.network.weights.matrix(key).for_engine(), self.parts.buffers.stream);
+        self.parts.matmul.run(&self.context.gpu, matrix, rows, stream, output, self.context.spill)
+    }
+}

@@ -1,0 +1,89 @@
+//! The rollout engine: appending given tokens, and bursts of decode steps that stay on the device.
+
+mod append;
+mod buffers;
+mod decode;
+mod layers;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::Result;
+
+pub use self::buffers::{EngineBuffers, bucket, capacity, pages_per_row};
+use super::Context;
+use super::network::Network;
+use super::ops::{DecodeAttention, Embed, Matmul, Sample};
+use super::runtime::{Compiler, Graph};
+use crate::backend::{Append, Burst, Capacity, Engine, Row, Sampling, Setup};
+use crate::model::Key;
+
+/// What the engine keeps from turn to turn.
+pub struct EngineParts {
+    buffers: EngineBuffers,
+    embed: Embed,
+    matmul: Matmul,
+    paged: DecodeAttention,
+    sample: Sample,
+    /// Larger batches decode eagerly.
+    max_graph_batch: usize,
+    /// One decode step for each shape met so far.
+    graphs: HashMap<GraphShape, Graph>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct GraphShape {
+    bucket: usize,
+    shares_prefixes: bool,
+}
+
+pub struct CudaEngine<'a> {
+    context: &'a Context,
+    network: &'a Network,
+    parts: &'a mut EngineParts,
+}
+
+impl EngineParts {
+    pub fn new(compiler: &Rc<Compiler>, setup: &Setup, network: &Network, buffers: EngineBuffers) -> Self {
+        let Network { config, weights, .. } = network;
+        let longest_prefix = setup.workload.longest_prompt;
+        let parts = Self {
+            embed: Embed::new(compiler, config.hidden, weights.matrix(Key::EMBEDDING).shape.format),
+            paged: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
+            sample: Sample::new(compiler, config.vocab),
+            matmul: Matmul::new(compiler, config.norm_eps),
+            max_graph_batch: setup.max_graph_batch,
+            graphs: HashMap::new(),
+            buffers,
+        };
+        // A rollout starts with its largest batches, so those compile first.
+        let capacity = parts.buffers.capacity;
+        for rows in (1..=capacity.append_tokens).rev().filter(|&rows| rows == bucket(rows)) {
+            let is_run = |key: Key| key.layer.is_some() || key == config.head() && rows <= capacity.batch;
+            for (_, matrix) in weights.matrices.iter().filter(|(key, _)| is_run(**key)) {
+                parts.matmul.prepare(matrix.shape, rows);
+            }
+        }
+        parts
+    }
+
+    pub(super) fn take_turn<'a>(&'a mut self, context: &'a Context, network: &'a Network) -> CudaEngine<'a> {
+        CudaEngine { context, network, parts: self }
+    }
+}
+
+impl Engine for CudaEngine<'_> {
+    fn capacity(&self) -> Capacity {
+        self.parts.buffers.capacity
+    }
+
+    fn append(&mut self, appends: &[Append<'_>]) -> Result<()> {
+        let (fresh, continuing): (Vec<_>, Vec<_>) = appends.iter().partition(|append| append.cache.tokens() == 0);
+        self.prefill(&fresh)?;
+        self.feed_one_by_one(&continuing)
+    }
+
+    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
+        self.burst(rows, sampling)
+    }
+}

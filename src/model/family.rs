@@ -1,0 +1,133 @@
+//! From `config.json` to a `Config`. A family is Llama with other defaults and a few changes to its layers, and this is
+//! the only place that knows which.
+
+use anyhow::Result;
+
+use super::json::JsonFile;
+use super::{AttentionSpec, Config, Heads, LayerSpec, Mixer, MlpSpec, Rope, Rotary};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Qwen3,
+    Qwen2,
+    Llama,
+}
+
+/// By `model_type`.
+const FAMILIES: [(&str, Family); 3] = [("qwen3", Family::Qwen3), ("qwen2", Family::Qwen2), ("llama", Family::Llama)];
+
+/// What transformers assumes where a config is silent.
+struct Defaults {
+    /// `None` is one for each query head.
+    kv_heads: Option<usize>,
+    /// `None` is the hidden size over the query heads.
+    head_dim: Option<usize>,
+    tied: bool,
+    norm_eps: f32,
+    rope_theta: f64,
+}
+
+impl Family {
+    fn defaults(self) -> Defaults {
+        let llama = Defaults { kv_heads: None, head_dim: None, tied: false, norm_eps: 1e-6, rope_theta: 1e4 };
+        match self {
+            Self::Qwen3 => Defaults { head_dim: Some(128), ..llama },
+            Self::Qwen2 | Self::Llama => llama,
+        }
+    }
+
+    /// Turns the Llama that the common keys describe into this family's model.
+    fn adapt(self, config: &mut Config) {
+        match self {
+            Self::Qwen3 => attention_specs(config).for_each(|attention| attention.heads.qk_norm = true),
+            Self::Qwen2 => attention_specs(config).for_each(|attention| attention.heads.qkv_bias = true),
+            Self::Llama => {}
+        }
+    }
+}
+
+pub(super) fn parse(file: &JsonFile) -> Result<Config> {
+    let model_type = file.require::<String>("model_type")?;
+    let Some(&(_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+        let names = FAMILIES.map(|(name, _)| name).join(", ");
+        return Err(file.refuse("model_type", &format!("the supported architectures are {names}")));
+    };
+    refuse_other_arithmetic(file, family)?;
+    let mut config = parse_as_llama(file, family)?;
+    family.adapt(&mut config);
+    Ok(config)
+}
+
+fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
+    let defaults = family.defaults();
+    let hidden = size(file, "hidden_size", None, 1 << 16)?;
+    let heads = parse_heads(file, hidden, &defaults)?;
+    let norm_eps = file.get("rms_norm_eps")?.unwrap_or(defaults.norm_eps);
+    if !(norm_eps > 0.0 && norm_eps < 1.0) {
+        return Err(file.refuse("rms_norm_eps", "it must be between 0 and 1"));
+    }
+    let rotary = Rotary::new(Rope::parse(file, defaults.rope_theta)?);
+    let layer = LayerSpec {
+        mixer: Mixer::Attention(AttentionSpec { heads, rotary }),
+        mlp: MlpSpec { intermediate: size(file, "intermediate_size", None, 1 << 18)? },
+    };
+    Ok(Config {
+        family,
+        vocab: size(file, "vocab_size", None, 1 << 22)?,
+        hidden,
+        tied: file.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
+        norm_eps,
+        max_positions: file.get("max_position_embeddings")?,
+        layers: vec![layer; size(file, "num_hidden_layers", None, 1 << 10)?],
+    })
+}
+
+fn parse_heads(file: &JsonFile, hidden: usize, defaults: &Defaults) -> Result<Heads> {
+    let query = size(file, "num_attention_heads", None, 1 << 10)?;
+    let kv = size(file, "num_key_value_heads", defaults.kv_heads.or(Some(query)), query)?;
+    if !query.is_multiple_of(kv) {
+        return Err(file.refuse("num_key_value_heads", &format!("it must divide num_attention_heads, {query}")));
+    }
+    let dim = file.get("head_dim")?.or(defaults.head_dim).unwrap_or(hidden / query);
+    if ![64, 128].contains(&dim) {
+        return Err(file.refuse("head_dim", &format!("heads of size {dim} are not supported, only 64 and 128")));
+    }
+    Ok(Heads { query, kv, dim, qk_norm: false, qkv_bias: false })
+}
+
+fn size(file: &JsonFile, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
+    let value = file.get(key)?.or(default).map_or_else(|| file.require(key), Ok)?;
+    if (1..=most).contains(&value) { Ok(value) } else { Err(file.refuse(key, &format!("it must be from 1 to {most}"))) }
+}
+
+fn attention_specs(config: &mut Config) -> impl Iterator<Item = &mut AttentionSpec> {
+    config.layers.iter_mut().map(|layer| match &mut layer.mixer {
+        Mixer::Attention(attention) => attention,
+    })
+}
+
+/// Ignoring any of these keys would train another model than the one that the file describes.
+fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
+    let is_on = |key| file.get::<bool>(key).map(|value| value == Some(true));
+    let is_partial = |key| file.get::<f64>(key).map(|share| share.is_some_and(|share| share != 1.0));
+    let list = |key| file.get::<Vec<String>>(key).map(Option::unwrap_or_default);
+    let other_head = list("architectures")?.iter().any(|name| !name.ends_with("ForCausalLM"));
+    let other_layers = list("layer_types")?.iter().any(|kind| kind != "full_attention");
+    let other_activation = file.get::<String>("hidden_act")?.is_some_and(|name| name != "silu" && name != "swish");
+    for (key, asked, what) in [
+        ("architectures", other_head, "an architecture that is no causal language model"),
+        ("hidden_act", other_activation, "an activation other than SiLU"),
+        ("use_sliding_window", is_on("use_sliding_window")?, "sliding window attention"),
+        ("layer_types", other_layers, "a layer without full attention, such as a sliding window,"),
+        ("attention_bias", family != Family::Qwen2 && is_on("attention_bias")?, "a bias on the attention's output"),
+        ("mlp_bias", is_on("mlp_bias")?, "a bias in the MLP"),
+        ("partial_rotary_factor", is_partial("partial_rotary_factor")?, "partial RoPE"),
+        ("rope_parameters.partial_rotary_factor", is_partial("rope_parameters.partial_rotary_factor")?, "partial RoPE"),
+        ("quantization_config", file.value("quantization_config").is_some(), "a model that is stored quantized"),
+    ] {
+        if asked {
+            return Err(file.refuse(key, &format!("{what} is not supported")));
+        }
+    }
+    Ok(())
+}

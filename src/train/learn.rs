@@ -1,0 +1,174 @@
+//! Learn: one Adam update for each minibatch. An update is forward, the loss's gradient, backward, clip and apply.
+
+use anyhow::Result;
+
+use super::loss::{LogProbs, Loss, Totals};
+use super::minibatch::Minibatch;
+use super::monitor::{Monitor, Stage};
+use super::optimizer::{LossScale, learning_rate};
+use super::pack::{MicroBatch, pack};
+use super::state::State;
+use crate::backend::{AdamStep, Backend, Learner, Precision, Scorer};
+use crate::recipe::Recipe;
+
+pub struct Learning<'a> {
+    pub recipe: &'a Recipe,
+    pub micro_batch_tokens: usize,
+    pub monitor: &'a Monitor<'a>,
+}
+
+/// What an update measured.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Update {
+    pub totals: Totals,
+    /// Not finite if the update was skipped.
+    pub grad_norm: f64,
+    pub lr: f64,
+    pub loss_scale: Option<f64>,
+    pub has_reference: bool,
+}
+
+impl Update {
+    pub fn was_applied(&self) -> bool {
+        self.grad_norm.is_finite()
+    }
+}
+
+/// A minibatch in micro-batches, with the log-probs that must be taken before the weights move.
+struct Prepared<'a> {
+    minibatch: &'a Minibatch<'a>,
+    micro_batches: Vec<(MicroBatch<'a>, EarlierLogProbs)>,
+    /// No update of this step comes before it, so the run can still stop at the last whole step.
+    is_first: bool,
+}
+
+#[derive(Default)]
+struct EarlierLogProbs {
+    /// `None` in the first update, whose own forward pass gives them.
+    old: Option<Vec<f32>>,
+    reference: Option<Vec<f32>>,
+}
+
+impl Learning<'_> {
+    pub fn learn(
+        &self,
+        backend: &mut dyn Backend,
+        minibatches: &[Minibatch<'_>],
+        state: &mut State,
+    ) -> Result<Vec<Update>> {
+        let mut updates = Vec::new();
+        for prepared in self.prepare(backend, minibatches)? {
+            updates.push(self.update(backend, &prepared, state)?);
+            self.monitor.time(Stage::UpdateWeights, || backend.update_weights())?;
+        }
+        Ok(updates)
+    }
+
+    fn prepare<'a>(&self, backend: &mut dyn Backend, minibatches: &'a [Minibatch<'a>]) -> Result<Vec<Prepared<'a>>> {
+        let mut learner = backend.learner()?;
+        let mut score = |scorer, batch: &MicroBatch<'_>| {
+            self.monitor.interrupt.check()?;
+            let scores = self.monitor.run(Stage::LogProbs, || learner.score(scorer, &batch.packed, self.temperature()));
+            scores.map(|scores| scores.logprobs)
+        };
+        let mut all = Vec::new();
+        for minibatch in minibatches {
+            let mut prepared = Prepared { minibatch, micro_batches: Vec::new(), is_first: all.is_empty() };
+            for batch in pack(&minibatch.prompts, self.micro_batch_tokens) {
+                let mut earlier = EarlierLogProbs::default();
+                if !prepared.is_first {
+                    earlier.old = Some(score(Scorer::Policy, &batch)?);
+                }
+                if self.has_reference() {
+                    earlier.reference = Some(score(Scorer::Reference, &batch)?);
+                }
+                prepared.micro_batches.push((batch, earlier));
+            }
+            all.push(prepared);
+        }
+        Ok(all)
+    }
+
+    /// A gradient that is not finite never reaches the weights.
+    fn update(&self, backend: &mut dyn Backend, prepared: &Prepared<'_>, state: &mut State) -> Result<Update> {
+        let lr = learning_rate(&self.recipe.optimizer, state.step, self.recipe.steps);
+        let mut update = Update { grad_norm: f64::NAN, lr, has_reference: self.has_reference(), ..Update::default() };
+        for scale in self.loss_scales(prepared.minibatch, state) {
+            update.loss_scale = scale.map(|scale| scale.factor(prepared.minibatch.tokens));
+            let factor = update.loss_scale.unwrap_or(1.0);
+            let mut learner = backend.learner()?;
+            update.totals = self.accumulate_gradient(&mut *learner, prepared, factor)?;
+            update.grad_norm = self.monitor.time(Stage::Optimizer, || learner.gradient_norm())? / factor;
+            if update.was_applied() {
+                state.updates += 1;
+                state.skipped_in_a_row = 0;
+                state.loss_scale = scale.map_or(state.loss_scale, LossScale::after_success);
+                let step = self.adam_step(&update, state.updates, factor);
+                self.monitor.time(Stage::Optimizer, || learner.apply_gradient(step))?;
+                return Ok(update);
+            }
+        }
+        state.skipped_in_a_row += 1;
+        Ok(update)
+    }
+
+    /// One for each attempt at an update. An fp16 overflow costs another pass at a lower scale, not the rollout.
+    fn loss_scales(&self, minibatch: &Minibatch<'_>, state: &State) -> Vec<Option<LossScale>> {
+        if !minibatch.is_sound {
+            return Vec::new();
+        }
+        match self.recipe.model.precision {
+            Precision::Bf16 => vec![None],
+            Precision::Fp16 => state.loss_scale.and_fallbacks().map(Some).collect(),
+        }
+    }
+
+    fn accumulate_gradient(
+        &self,
+        learner: &mut dyn Learner,
+        prepared: &Prepared<'_>,
+        loss_scale: f64,
+    ) -> Result<Totals> {
+        let (monitor, mut loss) = (self.monitor, Loss::new(&self.recipe.loss));
+        let tokens = prepared.micro_batches.iter().map(|(batch, _)| batch.packed.targets.len()).sum();
+        monitor.observer.begin("update");
+        for (batch, earlier) in &prepared.micro_batches {
+            if prepared.is_first {
+                monitor.interrupt.check()?;
+            }
+            let (scores, backward) =
+                monitor.time(Stage::LogProbs, || learner.forward(&batch.packed, self.temperature()))?;
+            monitor.time(Stage::Gradient, || {
+                let logprobs = LogProbs {
+                    current: &scores.logprobs,
+                    old: earlier.old.as_ref().unwrap_or(&scores.logprobs),
+                    reference: earlier.reference.as_deref(),
+                };
+                let d_logprobs = loss.add(&batch.sequences, logprobs, &scores.entropies);
+                backward(&d_logprobs.iter().map(|d_logprob| (d_logprob * loss_scale) as f32).collect::<Vec<_>>())
+            })?;
+            monitor.observer.advance(loss.totals.tokens, loss.totals.tokens, tokens);
+        }
+        Ok(loss.totals)
+    }
+
+    fn adam_step(&self, update: &Update, count: u64, loss_scale: f64) -> AdamStep {
+        let settings = &self.recipe.optimizer;
+        AdamStep {
+            count,
+            lr: update.lr,
+            betas: settings.betas,
+            eps: settings.eps,
+            weight_decay: settings.weight_decay,
+            gradient_scale: (settings.clip_norm / (update.grad_norm + 1e-6)).min(1.0) / loss_scale,
+        }
+    }
+
+    fn has_reference(&self) -> bool {
+        self.recipe.loss.kl > 0.0
+    }
+
+    fn temperature(&self) -> f32 {
+        self.recipe.rollout.temperature as f32
+    }
+}

@@ -1,0 +1,97 @@
+//! Weigh: from rewards to what each token counts for. docs/maths.md has the formulas.
+
+use super::batch::{Group, Sample};
+use super::minibatch::{Minibatch, Weighted, WeightedPrompt};
+use super::statistics::{deviation, mean};
+use crate::recipe::{LossKind, LossSettings, Scale};
+
+/// Sets each sample's advantage, and splits the groups among the step's updates.
+pub fn weigh<'a>(groups: &'a mut [Group], settings: &LossSettings, max_tokens: usize) -> Vec<Minibatch<'a>> {
+    assign_advantages(groups, settings.scale());
+    groups.chunks(groups.len() / settings.updates).map(|groups| minibatch(groups, settings, max_tokens)).collect()
+}
+
+fn assign_advantages(groups: &mut [Group], scale: Scale) {
+    let batch_deviation = deviation(groups.iter().flat_map(Group::rewards));
+    // The mean of equal rewards can round to another number, so such a group keeps its exact zeros.
+    for group in groups.iter_mut().filter(|group| group.has_signal()) {
+        let baseline = mean(group.rewards()).unwrap_or_default();
+        let spread = match scale {
+            Scale::Group => deviation(group.rewards()) + 1e-6,
+            Scale::Batch => batch_deviation + 1e-6,
+            Scale::None => 1.0,
+        };
+        for sample in &mut group.samples {
+            sample.advantage = (sample.reward - baseline) / spread;
+        }
+    }
+}
+
+fn minibatch<'a>(groups: &'a [Group], settings: &LossSettings, max_tokens: usize) -> Minibatch<'a> {
+    let samples = || groups.iter().flat_map(|group| &group.samples);
+    let counts = |sample: &&Sample| !(settings.mask_truncated && sample.answer.truncated);
+    let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0;
+    let (answers, tokens) = (samples().count(), samples().filter(counts).map(Sample::tokens).sum());
+
+    let weighted = |sample: &'a Sample| {
+        let divisor = match settings.kind {
+            LossKind::Dapo | LossKind::Cispo => tokens,
+            LossKind::Grpo | LossKind::Gspo => answers * sample.tokens(),
+            LossKind::DrGrpo => answers * max_tokens,
+        };
+        let advantages = vec![sample.advantage; sample.tokens()];
+        Weighted { sequence: &sample.answer.sequence, advantages, divisor: divisor as f64 }
+    };
+    let prompts = groups.iter().map(|group| WeightedPrompt {
+        prompt: &group.prompt,
+        sequences: group.samples.iter().filter(counts).filter(has_gradient).map(weighted).collect(),
+    });
+    let is_sound = samples().flat_map(|sample| &sample.answer.sequence.logprobs).all(|logprob| logprob.is_finite());
+    Minibatch { prompts: prompts.collect(), tokens, is_sound }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::batch::tests::group;
+
+    fn advantages(groups: &[&[f64]], scale: Scale) -> Vec<f64> {
+        let mut groups: Vec<_> = groups.iter().map(|rewards| group(rewards)).collect();
+        assign_advantages(&mut groups, scale);
+        groups.iter().flat_map(|group| &group.samples).map(|sample| sample.advantage).collect()
+    }
+
+    #[test]
+    fn equal_rewards_get_exactly_zero() {
+        for scale in [Scale::Group, Scale::Batch, Scale::None] {
+            assert_eq!(advantages(&[&[0.35; 7], &[0.1; 3]], scale), [0.0; 10]);
+        }
+    }
+
+    #[test]
+    fn each_scale_has_its_own_spread() {
+        let groups: [&[f64]; 2] = [&[1.0, 0.0], &[0.0, 0.0]];
+        for (scale, wanted) in [(Scale::Group, 0.5_f64.sqrt()), (Scale::Batch, 1.0), (Scale::None, 0.5)] {
+            let found = advantages(&groups, scale);
+            assert!((found[0] - wanted).abs() < 1e-5 && found[1] == -found[0], "{scale:?}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn each_loss_has_its_own_divisor() {
+        for (kind, divisor) in [(LossKind::Dapo, 6.0), (LossKind::Grpo, 9.0), (LossKind::DrGrpo, 30.0)] {
+            let mut groups = [group(&[0.0, 0.0, 1.0])];
+            let minibatches = weigh(&mut groups, &LossSettings { kind, ..LossSettings::default() }, 10);
+            assert_eq!(minibatches[0].prompts[0].sequences[2].divisor, divisor, "{kind}");
+        }
+    }
+
+    #[test]
+    fn answers_without_a_gradient_are_left_out_but_only_masked_ones_stop_counting() {
+        let mut groups = [group(&[0.0, 1.0, 1.0]), group(&[1.0, 1.0])];
+        groups[0].samples[2].answer.truncated = true;
+        let minibatches = weigh(&mut groups, &LossSettings { mask_truncated: true, ..LossSettings::default() }, 10);
+        let kept: Vec<_> = minibatches[0].prompts.iter().map(|prompt| prompt.sequences.len()).collect();
+        assert_eq!((kept, minibatches[0].tokens), (vec![2, 0], 3 + 3));
+    }
+}
