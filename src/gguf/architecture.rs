@@ -4,15 +4,19 @@ use anyhow::Result;
 
 use super::header::Header;
 use crate::error::bad_input;
-use crate::model::{Config, Family, LayerSpec, Model, Rope, TensorKind, TensorSpec};
+use crate::model::{Config, Family, LayerSpec, Model, Rope, RopeScaling, TensorKind, TensorSpec};
 
-pub fn describe(model: &Model, header: &mut Header) {
+pub fn describe(model: &Model, header: &mut Header) -> Result<()> {
     let (config, heads) = (&model.config, model.config.heads());
     let family = match config.family {
         Family::Qwen3 => "qwen3",
         Family::Qwen2 => "qwen2",
         Family::Llama => "llama",
+        other => return Err(bad_input!("a {other:?} model cannot be written as a GGUF; export a folder instead")),
     };
+    if matches!(rope(config).scaling, RopeScaling::Yarn(_)) {
+        return Err(bad_input!("a model with YaRN cannot be written as a GGUF; export a folder instead"));
+    }
     header.set("general.architecture", family);
     // What transformers assumes where the config is silent.
     let default_positions = if config.family == Family::Llama { 2048 } else { 32768 };
@@ -32,6 +36,7 @@ pub fn describe(model: &Model, header: &mut Header) {
     }
     header.set(&format!("{family}.attention.layer_norm_rms_epsilon"), config.norm_eps);
     header.set(&format!("{family}.rope.freq_base"), rope(config).theta as f32);
+    Ok(())
 }
 
 /// What `rope_freqs.weight` holds: the number that divides each pair's frequency. `None` without RoPE scaling.
@@ -49,7 +54,14 @@ pub fn rope_divisors(model: &Model) -> Result<Option<Vec<f32>>> {
 }
 
 fn rope(config: &Config) -> Rope {
-    config.layers.iter().find_map(LayerSpec::attention).expect("every family has attention").rotary.rope
+    config
+        .layers
+        .iter()
+        .find_map(LayerSpec::attention)
+        .expect("every family has attention")
+        .rotary
+        .rope
+        .expect("it has RoPE")
 }
 
 pub fn tensor_name(spec: &TensorSpec) -> String {

@@ -29,7 +29,7 @@ pub fn write(
 ) -> Result<Vec<String>> {
     let config = &model.config;
     let mut header = Header::default();
-    architecture::describe(model, &mut header);
+    architecture::describe(model, &mut header)?;
     header.set("general.name", &*to.file_stem().unwrap_or_default().to_string_lossy());
     header.set("general.file_type", file_type(format, dtype));
     header.set("general.quantization_version", 2_u32);

@@ -10,6 +10,8 @@ use super::{Family, Heads, Key, LayerSpec, family};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub family: Family,
+    /// The checkpoint holds this text model beside a vision tower.
+    pub wrapped: bool,
     pub vocab: usize,
     pub hidden: usize,
     /// The head is the embedding.

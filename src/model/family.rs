@@ -4,17 +4,30 @@
 use anyhow::Result;
 
 use super::json::JsonFile;
-use super::{AttentionSpec, Config, Heads, LayerSpec, Mixer, MlpSpec, Rope, Rotary};
+use super::rope::RopeKeys;
+use super::{AttentionSpec, AttentionTemperature, Config, Heads, LayerSpec, Mixer, MlpSpec, Rope, Rotary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Qwen3,
     Qwen2,
     Llama,
+    SmolLm3,
+    Mistral,
+    Ministral3,
 }
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 3] = [("qwen3", Family::Qwen3), ("qwen2", Family::Qwen2), ("llama", Family::Llama)];
+const FAMILIES: [(&str, Family); 6] = [
+    ("qwen3", Family::Qwen3),
+    ("qwen2", Family::Qwen2),
+    ("llama", Family::Llama),
+    ("smollm3", Family::SmolLm3),
+    ("mistral", Family::Mistral),
+    ("ministral3", Family::Ministral3),
+];
+/// Models that feed text to their `text_config`'s model unchanged, and keep a vision tower beside it.
+const WRAPPERS: [&str; 1] = ["mistral3"];
 
 /// What transformers assumes where a config is silent.
 struct Defaults {
@@ -33,28 +46,47 @@ impl Family {
         match self {
             Self::Qwen3 => Defaults { head_dim: Some(128), ..llama },
             Self::Qwen2 | Self::Llama => llama,
+            Self::SmolLm3 => Defaults { kv_heads: Some(4), tied: true, rope_theta: 2e6, ..llama },
+            Self::Mistral => Defaults { kv_heads: Some(8), ..llama },
+            Self::Ministral3 => Defaults { kv_heads: Some(8), head_dim: Some(128), norm_eps: 1e-5, ..llama },
         }
     }
 
     /// Turns the Llama that the common keys describe into this family's model.
-    fn adapt(self, config: &mut Config) {
+    fn adapt(self, file: &JsonFile, config: &mut Config) -> Result<()> {
         match self {
             Self::Qwen3 => attention_specs(config).for_each(|attention| attention.heads.qk_norm = true),
             Self::Qwen2 => attention_specs(config).for_each(|attention| attention.heads.qkv_bias = true),
             Self::Llama => {}
+            Self::SmolLm3 => drop_rope_from_some_layers(file, config)?,
+            Self::Mistral => refuse_sliding_window(file, config, Some(4096))?,
+            Self::Ministral3 => {
+                refuse_sliding_window(file, config, None)?;
+                add_attention_temperature(file, config)?;
+            }
         }
+        Ok(())
     }
 }
 
 pub(super) fn parse(file: &JsonFile) -> Result<Config> {
+    refuse_quantized(file)?;
+    if !WRAPPERS.contains(&file.require::<String>("model_type")?.as_str()) {
+        return parse_text_model(file);
+    }
+    let text = parse_text_model(&file.nested("text_config")?)?;
+    Ok(Config { wrapped: true, tied: file.get("tie_word_embeddings")?.unwrap_or(text.tied), ..text })
+}
+
+fn parse_text_model(file: &JsonFile) -> Result<Config> {
     let model_type = file.require::<String>("model_type")?;
     let Some(&(_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-        let names = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(file.refuse("model_type", &format!("the supported architectures are {names}")));
+        let names: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).chain(WRAPPERS).collect();
+        return Err(file.refuse("model_type", &format!("the supported architectures are {}", names.join(", "))));
     };
     refuse_other_arithmetic(file, family)?;
     let mut config = parse_as_llama(file, family)?;
-    family.adapt(&mut config);
+    family.adapt(file, &mut config)?;
     Ok(config)
 }
 
@@ -73,6 +105,7 @@ fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
     };
     Ok(Config {
         family,
+        wrapped: false,
         vocab: size(file, "vocab_size", None, 1 << 22)?,
         hidden,
         tied: file.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
@@ -106,6 +139,52 @@ fn attention_specs(config: &mut Config) -> impl Iterator<Item = &mut AttentionSp
     })
 }
 
+/// Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
+fn drop_rope_from_some_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
+    let (layers, interval) = (config.layers.len(), size(file, "no_rope_layer_interval", Some(4), usize::MAX)?);
+    let by_interval = || (1..=layers).map(|layer| u8::from(layer % interval != 0)).collect();
+    let uses_rope: Vec<u8> = file.get("no_rope_layers")?.unwrap_or_else(by_interval);
+    if uses_rope.len() < layers {
+        return Err(file.refuse("no_rope_layers", &format!("it must have an entry for each of the {layers} layers")));
+    }
+    for (attention, _) in attention_specs(config).zip(uses_rope).filter(|&(_, uses_rope)| uses_rope == 0) {
+        attention.rotary.rope = None;
+    }
+    Ok(())
+}
+
+fn add_attention_temperature(file: &JsonFile, config: &mut Config) -> Result<()> {
+    let keys = RopeKeys::of(file);
+    let temperature = AttentionTemperature {
+        beta: file.require(&keys.key("llama_4_scaling_beta"))?,
+        period: size(file, &keys.key("original_max_position_embeddings"), None, usize::MAX)?,
+    };
+    attention_specs(config).for_each(|attention| attention.rotary.attention_temperature = Some(temperature));
+    Ok(())
+}
+
+/// Mistral's window needs no switch to be on. `null` turns it off, and `default` holds where the key is absent.
+fn refuse_sliding_window(file: &JsonFile, config: &Config, default: Option<usize>) -> Result<()> {
+    let window = if file.keys.contains_key("sliding_window") { file.get("sliding_window")? } else { default };
+    match window.filter(|&window| config.max_positions.is_none_or(|positions| window < positions)) {
+        Some(window) => Err(file.refuse(
+            "sliding_window",
+            &format!(
+                "sliding window attention is not supported. If no prompt with its answer exceeds {window} tokens, \
+                 setting it to null changes no result"
+            ),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn refuse_quantized(file: &JsonFile) -> Result<()> {
+    match file.value("quantization_config") {
+        Some(_) => Err(file.refuse("quantization_config", "a model that is stored quantized is not supported")),
+        None => Ok(()),
+    }
+}
+
 /// Ignoring any of these keys would train another model than the one that the file describes.
 fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
     let is_on = |key| file.get::<bool>(key).map(|value| value == Some(true));
@@ -123,7 +202,6 @@ fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
         ("mlp_bias", is_on("mlp_bias")?, "a bias in the MLP"),
         ("partial_rotary_factor", is_partial("partial_rotary_factor")?, "partial RoPE"),
         ("rope_parameters.partial_rotary_factor", is_partial("rope_parameters.partial_rotary_factor")?, "partial RoPE"),
-        ("quantization_config", file.value("quantization_config").is_some(), "a model that is stored quantized"),
     ] {
         if asked {
             return Err(file.refuse(key, &format!("{what} is not supported")));

@@ -15,7 +15,7 @@ pub struct Model {
     pub tokenizer: Tokenizer,
     /// Every id that the config, the generation config or the tokenizer calls an end, ascending.
     pub stop_ids: Vec<u32>,
-    shards: Shards,
+    pub(super) shards: Shards,
 }
 
 #[derive(Deserialize)]

@@ -11,6 +11,8 @@ use crate::files::read_text;
 
 pub struct JsonFile {
     path: PathBuf,
+    /// Where `keys` stand in the file, such as `text_config.`.
+    scope: String,
     pub keys: Map<String, Value>,
 }
 
@@ -18,17 +20,21 @@ impl JsonFile {
     pub fn read(path: &Path) -> Result<Self> {
         let keys = serde_json::from_str(&read_text(path)?)
             .map_err(|error| bad_input!("{} is no JSON object: {error}", path.display()))?;
-        Ok(Self { path: path.into(), keys })
+        Ok(Self { path: path.into(), scope: String::new(), keys })
     }
 
     /// A file that is not there has no keys.
     pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Ok(Self { path: path.into(), keys: Map::new() }) }
+        if path.exists() {
+            Self::read(path)
+        } else {
+            Ok(Self { path: path.into(), scope: String::new(), keys: Map::new() })
+        }
     }
 
     #[cfg(test)]
     pub fn of(object: Value) -> Self {
-        Self { path: "config.json".into(), keys: serde_json::from_value(object).unwrap() }
+        Self { path: "config.json".into(), scope: String::new(), keys: serde_json::from_value(object).unwrap() }
     }
 
     /// Dots reach nested keys, and `null` counts as unset.
@@ -43,12 +49,23 @@ impl JsonFile {
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| bad_input!("{} has no `{key}`", self.path.display()))
+        self.get(key)?.ok_or_else(|| bad_input!("{} has no `{}{key}`", self.path.display(), self.scope))
+    }
+
+    /// Required, unless there is a default.
+    pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
+        let value = self.get(key)?.or(default).map_or_else(|| self.require(key), Ok)?;
+        if value > 0.0 { Ok(value) } else { Err(self.refuse(key, "it must be above 0")) }
+    }
+
+    /// The object under `key`, as a file of its own.
+    pub fn nested(&self, key: &str) -> Result<Self> {
+        Ok(Self { path: self.path.clone(), scope: format!("{}{key}.", self.scope), keys: self.require(key)? })
     }
 
     pub fn refuse(&self, key: &str, reason: &str) -> Error {
         let short = self.value(key).map(Value::to_string).filter(|text| text.len() <= 60);
         let shown = short.map(|text| format!(" is {text}")).unwrap_or_default();
-        bad_input!("{}: `{key}`{shown}: {reason}", self.path.display())
+        bad_input!("{}: `{}{key}`{shown}: {reason}", self.path.display(), self.scope)
     }
 }

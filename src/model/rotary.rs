@@ -1,15 +1,25 @@
-//! All that attention does to a query or a key because of its position, as one table of cosines and sines.
+//! All that attention does to a query or a key before their product, as one table of scaled cosines and sines. The
+//! back ends only read the table, so a new kind of position encoding needs no kernel.
 
 use super::Rope;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rotary {
-    pub rope: Rope,
+    /// `None` in a layer that encodes no positions (NoPE).
+    pub rope: Option<Rope>,
+    pub attention_temperature: Option<AttentionTemperature>,
+}
+
+/// Llama 4's: a query is multiplied by `1 + beta ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionTemperature {
+    pub beta: f32,
+    pub period: usize,
 }
 
 impl Rotary {
     pub fn new(rope: Rope) -> Self {
-        Self { rope }
+        Self { rope: Some(rope), attention_temperature: None }
     }
 
     /// The values that `cos_sin` has for one position.
@@ -20,14 +30,21 @@ impl Rotary {
     /// `[positions, 2, 2, head_dim / 2]`: for the queries and then the keys, each pair's cosine and then its sine.
     /// Channel `c` is paired with `c + head_dim / 2`.
     pub fn cos_sin(&self, head_dim: usize, positions: impl Iterator<Item = usize>) -> Vec<f32> {
-        let frequencies = self.rope.frequencies(head_dim);
+        let frequencies = self.rope.map_or_else(|| vec![0.0; head_dim / 2], |rope| rope.frequencies(head_dim));
+        let magnitude = self.rope.map_or(1.0, |rope| rope.magnitude());
         let mut table = Vec::new();
         for position in positions {
             let angles = || frequencies.iter().map(|frequency| position as f32 * frequency);
             let row: Vec<f32> = angles().map(f32::cos).chain(angles().map(f32::sin)).collect();
-            table.extend(&row);
-            table.extend(&row);
+            for scale in [magnitude * self.query_factor(position), magnitude] {
+                table.extend(row.iter().map(|value| value * scale));
+            }
         }
         table
+    }
+
+    fn query_factor(&self, position: usize) -> f32 {
+        let growth = |AttentionTemperature { beta, period }| 1.0 + beta * ((position / period) as f32).ln_1p();
+        self.attention_temperature.map_or(1.0, growth)
     }
 }

@@ -1,5 +1,6 @@
 //! Writes a model as a Hugging Face folder.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs;
 use std::io::Write;
@@ -31,7 +32,7 @@ impl Model {
     /// This model's config, tokenizer and chat template around `weights`. A tied head is stored once.
     pub fn save_as(&self, to: &Path, dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
         fs::create_dir_all(to).with_context(|| format!("cannot create {}", to.display()))?;
-        write_safetensors(&to.join(SINGLE_FILE), &Layout::model(&self.config).tensors, dtype, weights)?;
+        self.write_weights(&to.join(SINGLE_FILE), dtype, weights)?;
         for name in COPIED_FILES.into_iter().filter(|name| self.folder.join(name).exists()) {
             let source = self.folder.join(name);
             let bytes = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
@@ -48,20 +49,53 @@ impl Model {
         // Last, so that a folder with a config is whole.
         replace_file(&to.join("config.json"), serde_json::to_string_pretty(&config)? + "\n")
     }
+
+    /// Under the names that this model's files use, and with the tensors that they hold beside the text model.
+    fn write_weights(&self, to: &Path, dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
+        let specs = Layout::model(&self.config).tensors;
+        let mut entries = Vec::new();
+        for spec in &specs {
+            entries
+                .push(Entry { name: self.shards.naming.apply(&spec.name), ..Entry::converted(spec, dtype, weights) });
+        }
+        for (name, info, bytes) in self.shards.unused() {
+            let (name, shape) = (name.clone(), info.shape.clone());
+            entries.push(Entry { name, dtype: info.dtype, shape, bytes: Box::new(move || Ok(bytes.into())) });
+        }
+        write_entries(to, &entries)
+    }
 }
 
-/// Holds one tensor in memory at a time.
+/// A tensor whose bytes are made only when it is written, so that one is in memory at a time.
+struct Entry<'a> {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Box<dyn Fn() -> Result<Cow<'a, [u8]>> + 'a>,
+}
+
+impl<'a> Entry<'a> {
+    fn converted(spec: &'a TensorSpec, dtype: StoredType, weights: &'a dyn WeightSource) -> Self {
+        let header_type = match dtype {
+            StoredType::Bf16 => Dtype::BF16,
+            StoredType::F16 => Dtype::F16,
+            StoredType::F32 => Dtype::F32,
+        };
+        let bytes = Box::new(move || Ok(weights.tensor(spec)?.converted(dtype, spec.offset).bytes));
+        Self { name: spec.name.clone(), dtype: header_type, shape: spec.shape.clone(), bytes }
+    }
+}
+
 pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
-    let header_type = match dtype {
-        StoredType::Bf16 => Dtype::BF16,
-        StoredType::F16 => Dtype::F16,
-        StoredType::F32 => Dtype::F32,
-    };
+    write_entries(to, &specs.iter().map(|spec| Entry::converted(spec, dtype, weights)).collect::<Vec<_>>())
+}
+
+fn write_entries(to: &Path, entries: &[Entry<'_>]) -> Result<()> {
     let mut end = 0;
-    let listed = specs.iter().map(|spec| {
+    let listed = entries.iter().map(|Entry { name, dtype, shape, .. }| {
         let start = end;
-        end += spec.elements() * dtype.bytes();
-        (spec.name.clone(), TensorInfo { dtype: header_type, shape: spec.shape.clone(), data_offsets: (start, end) })
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets: (start, end) })
     });
     let notes = HashMap::from([("format".into(), "pt".into())]);
     let mut header = serde_json::to_vec(&Metadata::new(Some(notes), listed.collect())?)?;
@@ -69,8 +103,6 @@ pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, wei
     write_whole(to, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        specs
-            .iter()
-            .try_for_each(|spec| Ok(file.write_all(&weights.tensor(spec)?.converted(dtype, spec.offset).bytes)?))
+        entries.iter().try_for_each(|entry| Ok(file.write_all(&(entry.bytes)()?)?))
     })
 }

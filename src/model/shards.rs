@@ -13,19 +13,22 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::json::JsonFile;
-use super::{Config, Layout, Stored, StoredType, TensorSpec};
+use super::naming::Naming;
+use super::{Config, Layout, Stored, StoredType, TensorKind, TensorSpec};
 use crate::error::bad_input;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
 /// Bytes that one thread hashes or compares at a time.
 const PIECE: usize = 4 << 20;
 
 pub struct Shards {
     maps: Vec<Mmap>,
+    /// By `TensorSpec::name`.
     tensors: BTreeMap<String, Placed>,
+    pub naming: Naming,
+    /// What a wrapper holds beside its text model.
+    unused: BTreeMap<String, Listed>,
 }
 
 /// A tensor that has the shape that the config asks for.
@@ -46,7 +49,8 @@ struct Listed {
 impl Shards {
     pub fn open(folder: &Path, config: &Config) -> Result<Self> {
         let paths = shard_paths(folder)?;
-        let mut shards = Self { maps: Vec::new(), tensors: BTreeMap::new() };
+        let mut shards =
+            Self { maps: Vec::new(), tensors: BTreeMap::new(), naming: Naming::ALONE, unused: BTreeMap::new() };
         let mut listed = BTreeMap::new();
         for (shard, path) in paths.iter().enumerate() {
             let map = map_file(path)?;
@@ -63,14 +67,23 @@ impl Shards {
             }
             shards.maps.push(map);
         }
+        if config.wrapped {
+            let holds_text =
+                |naming: &Naming| listed.contains_key(&naming.apply(&TensorKind::FinalNorm.hub_name(None)));
+            shards.naming = Naming::WRAPPER_FILES.into_iter().find(holds_text).unwrap_or(Naming::ALONE);
+            (listed, shards.unused) = listed.into_iter().partition(|(name, _)| shards.naming.is_text_model(name));
+        }
+        let embedding = TensorKind::Embedding.hub_name(None);
+        let head_name = shards.naming.apply(&TensorKind::Head.hub_name(None));
         // A tied pair may be stored under either name, or both.
-        let tied_head = if config.tied { listed.remove(HEAD) } else { None };
+        let tied_head = if config.tied { listed.remove(&head_name) } else { None };
         if let Some(head) = &tied_head {
-            listed.entry(EMBEDDING.into()).or_insert_with(|| head.clone());
+            listed.entry(shards.naming.apply(&embedding)).or_insert_with(|| head.clone());
         }
         for spec in Layout::model(config).tensors {
-            let tensor = listed.remove(&spec.name).ok_or_else(|| {
-                bad_input!("{}: the weights have no `{}`, which config.json calls for", folder.display(), spec.name)
+            let name = shards.naming.apply(&spec.name);
+            let tensor = listed.remove(&name).ok_or_else(|| {
+                bad_input!("{}: the weights have no `{name}`, which config.json calls for", folder.display())
             })?;
             let placed = tensor.place(&spec, &paths[tensor.shard])?;
             shards.tensors.insert(spec.name, placed);
@@ -82,10 +95,10 @@ impl Shards {
             ));
         }
         if let Some(head) = tied_head
-            && !same_bytes(&shards.maps[head.shard][head.range()], shards.bytes(&shards.tensors[EMBEDDING]))
+            && !same_bytes(&shards.maps[head.shard][head.range()], shards.bytes(&shards.tensors[&embedding]))
         {
             return Err(bad_input!(
-                "{}: `{HEAD}` differs from the embedding, but config.json ties them; \
+                "{}: `{head_name}` differs from the embedding, but config.json ties them; \
                  set `tie_word_embeddings` to false",
                 paths[head.shard].display()
             ));
@@ -100,6 +113,11 @@ impl Shards {
     pub fn tensor(&self, name: &str) -> Result<Stored<'_>> {
         let tensor = self.tensors.get(name).with_context(|| format!("the model has no tensor `{name}`"))?;
         Ok(Stored { dtype: tensor.dtype, bytes: self.bytes(tensor).into() })
+    }
+
+    /// The tensors that training never reads, such as a vision tower's, as they are stored.
+    pub fn unused(&self) -> impl Iterator<Item = (&String, &TensorInfo, &[u8])> {
+        self.unused.iter().map(|(name, listed)| (name, &listed.info, &self.maps[listed.shard][listed.range()]))
     }
 
     /// A hash of every weight, whichever way they are split into files.

@@ -81,7 +81,8 @@ fn both_spellings_of_rope_agree_and_llama3_scaling_matches_transformers() {
     assert_eq!(config, Folder::new(&newer.with("dtype", "bfloat16")).open().config);
     for (pair, expected) in [(1, 0.663_601_3), (16, 4.295_567e-4), (31, 9.418_307e-8)] {
         assert!(
-            (config.layers[0].attention().unwrap().rotary.rope.frequencies(64)[pair] / expected - 1.0).abs() < 1e-6,
+            (config.layers[0].attention().unwrap().rotary.rope.unwrap().frequencies(64)[pair] / expected - 1.0).abs()
+                < 1e-6,
             "{pair}"
         );
     }
@@ -92,7 +93,7 @@ fn a_config_that_we_cannot_compute_is_refused_by_name() {
     for (key, value, cause) in [
         ("model_type", json!("qwen3_moe"), "`model_type` is \"qwen3_moe\""),
         ("architectures", json!(["Qwen3ForSequenceClassification"]), "Qwen3ForSequenceClassification"),
-        ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "`rope_scaling.type` is \"yarn\""),
+        ("rope_scaling", json!({"type": "longrope"}), "`rope_scaling.type` is \"longrope\""),
         ("rope_parameters", json!({"rope_type": "llama3"}), "has no `rope_parameters.factor`"),
         ("rope_theta", json!(0), "`rope_theta` is 0"),
         ("use_sliding_window", json!(true), "sliding window"),
