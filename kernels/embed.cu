@@ -23,6 +23,7 @@ KERNEL(THREADS) embed(const u8* weights, const u32* tokens, const float* first_n
         float values[4] = {}, norm[4] = {};
         if (column < HIDDEN) {
             load<4>(values, row + column);
+            UNROLL for (int i = 0; i < 4; ++i) values[i] *= MULTIPLIER;
             load<4>(norm, first_norm + column);
         }
         FoldedStream{residual, weighted, squares, HIDDEN}.write(blockIdx.x, column, values, norm, column < HIDDEN);

@@ -6,6 +6,7 @@ KERNEL(THREADS) lookup(const half* embedding, const u32* tokens, float* residual
     for (int column = 4 * threadIdx.x; column < HIDDEN; column += 4 * THREADS) {
         float values[4];
         load<4>(values, embedding + (u64)tokens[blockIdx.x] * HIDDEN + column);
+        UNROLL for (int i = 0; i < 4; ++i) values[i] *= MULTIPLIER;
         store<4>(residual + (u64)blockIdx.x * HIDDEN + column, values);
     }
 }
@@ -22,7 +23,7 @@ KERNEL(THREADS) lookup_backward(const float* gradient, const u32* tokens, const 
         _Pragma("unroll 8") for (int index = blockIdx.x; index < end; ++index) {
             float values[4];
             load<4>(values, gradient + (u64)order[index] * HIDDEN + column);
-            UNROLL for (int i = 0; i < 4; ++i) sums[i] += values[i];
+            UNROLL for (int i = 0; i < 4; ++i) sums[i] += values[i] * MULTIPLIER;
         }
         store<4>(to, sums);
     }

@@ -127,7 +127,7 @@ struct Outputs {
                 const int pass = first + i;
                 UNROLL for (int j = 0; j < 4; ++j) {
                     float& value = values[i][j];
-                    value = EPILOGUE == RESIDUAL ? value + residual[pass][j] : value * factor[i];
+                    value = EPILOGUE == RESIDUAL ? value * RESIDUAL_MULTIPLIER + residual[pass][j] : value * factor[i];
                     if (EPILOGUE == SWIGLU) value *= sigmoid(value) * ups[i][j] * factor[i];
                 }
                 if (EPILOGUE == RESIDUAL)

@@ -17,9 +17,23 @@ pub struct Config {
     /// The head is the embedding.
     pub tied: bool,
     pub norm_eps: f32,
+    pub multipliers: Multipliers,
     /// The longest text that the model was made for, where its config says.
     pub max_positions: Option<usize>,
     pub layers: Vec<LayerSpec>,
+}
+
+/// The constants of a model that was trained with maximal update parametrization. That of attention is in `Rotary`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Multipliers {
+    pub embedding: f32,
+    /// Of each block's output, as it is added to the residual stream.
+    pub residual: f32,
+    pub logits_divisor: f32,
+}
+
+impl Multipliers {
+    pub const NONE: Self = Self { embedding: 1.0, residual: 1.0, logits_divisor: 1.0 };
 }
 
 impl Config {

@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use super::json::JsonFile;
 use super::rope::RopeKeys;
-use super::{AttentionSpec, AttentionTemperature, Config, Heads, LayerSpec, Mixer, MlpSpec, Rope, Rotary};
+use super::{AttentionSpec, AttentionTemperature, Config, Heads, LayerSpec, Mixer, MlpSpec, Multipliers, Rope, Rotary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -15,16 +15,21 @@ pub enum Family {
     SmolLm3,
     Mistral,
     Ministral3,
+    Granite,
+    /// Granite 4, where it has neither Mamba layers nor experts.
+    GraniteHybrid,
 }
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 6] = [
+const FAMILIES: [(&str, Family); 8] = [
     ("qwen3", Family::Qwen3),
     ("qwen2", Family::Qwen2),
     ("llama", Family::Llama),
     ("smollm3", Family::SmolLm3),
     ("mistral", Family::Mistral),
     ("ministral3", Family::Ministral3),
+    ("granite", Family::Granite),
+    ("granitemoehybrid", Family::GraniteHybrid),
 ];
 /// Models that feed text to their `text_config`'s model unchanged, and keep a vision tower beside it.
 const WRAPPERS: [&str; 1] = ["mistral3"];
@@ -45,7 +50,7 @@ impl Family {
         let llama = Defaults { kv_heads: None, head_dim: None, tied: false, norm_eps: 1e-6, rope_theta: 1e4 };
         match self {
             Self::Qwen3 => Defaults { head_dim: Some(128), ..llama },
-            Self::Qwen2 | Self::Llama => llama,
+            Self::Qwen2 | Self::Llama | Self::Granite | Self::GraniteHybrid => llama,
             Self::SmolLm3 => Defaults { kv_heads: Some(4), tied: true, rope_theta: 2e6, ..llama },
             Self::Mistral => Defaults { kv_heads: Some(8), ..llama },
             Self::Ministral3 => Defaults { kv_heads: Some(8), head_dim: Some(128), norm_eps: 1e-5, ..llama },
@@ -63,6 +68,11 @@ impl Family {
             Self::Ministral3 => {
                 refuse_sliding_window(file, config, None)?;
                 add_attention_temperature(file, config)?;
+            }
+            Self::Granite => add_multipliers(file, config)?,
+            Self::GraniteHybrid => {
+                add_multipliers(file, config)?;
+                keep_dense_attention_layers(file, config)?;
             }
         }
         Ok(())
@@ -101,7 +111,7 @@ fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
     let rotary = Rotary::new(Rope::parse(file, defaults.rope_theta)?);
     let layer = LayerSpec {
         mixer: Mixer::Attention(AttentionSpec { heads, rotary }),
-        mlp: MlpSpec { intermediate: size(file, "intermediate_size", None, 1 << 18)? },
+        mlp: MlpSpec { intermediate: size(file, "intermediate_size", None, 1 << 18)?, fused: false },
     };
     Ok(Config {
         family,
@@ -110,6 +120,7 @@ fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
         hidden,
         tied: file.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
         norm_eps,
+        multipliers: Multipliers::NONE,
         max_positions: file.get("max_position_embeddings")?,
         layers: vec![layer; size(file, "num_hidden_layers", None, 1 << 10)?],
     })
@@ -163,6 +174,36 @@ fn add_attention_temperature(file: &JsonFile, config: &mut Config) -> Result<()>
     Ok(())
 }
 
+fn add_multipliers(file: &JsonFile, config: &mut Config) -> Result<()> {
+    let multiplier = |key| file.positive(key, Some(1.0));
+    config.multipliers = Multipliers {
+        embedding: multiplier("embedding_multiplier")? as f32,
+        residual: multiplier("residual_multiplier")? as f32,
+        logits_divisor: multiplier("logits_scaling")? as f32,
+    };
+    let score_scale = multiplier("attention_multiplier")?;
+    for attention in attention_specs(config) {
+        attention.rotary.query_scale = (score_scale * (attention.heads.dim as f64).sqrt()) as f32;
+    }
+    Ok(())
+}
+
+/// Where their keys are absent, transformers gives Granite 4 experts, Mamba layers and no RoPE.
+fn keep_dense_attention_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
+    if file.require::<usize>("num_local_experts")? > 0 {
+        return Err(file.refuse("num_local_experts", "a mixture of experts is not supported"));
+    }
+    if file.require::<Vec<String>>("layer_types")?.len() != config.layers.len() {
+        return Err(file.refuse("layer_types", "it must have an entry for each layer"));
+    }
+    if file.get::<String>("position_embedding_type")?.as_deref() != Some("rope") {
+        attention_specs(config).for_each(|attention| attention.rotary.rope = None);
+    }
+    let mlp = MlpSpec { intermediate: size(file, "shared_intermediate_size", Some(1024), 1 << 18)?, fused: true };
+    config.layers.iter_mut().for_each(|layer| layer.mlp = mlp);
+    Ok(())
+}
+
 /// Mistral's window needs no switch to be on. `null` turns it off, and `default` holds where the key is absent.
 fn refuse_sliding_window(file: &JsonFile, config: &Config, default: Option<usize>) -> Result<()> {
     let window = if file.keys.contains_key("sliding_window") { file.get("sliding_window")? } else { default };
@@ -191,13 +232,13 @@ fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
     let is_partial = |key| file.get::<f64>(key).map(|share| share.is_some_and(|share| share != 1.0));
     let list = |key| file.get::<Vec<String>>(key).map(Option::unwrap_or_default);
     let other_head = list("architectures")?.iter().any(|name| !name.ends_with("ForCausalLM"));
-    let other_layers = list("layer_types")?.iter().any(|kind| kind != "full_attention");
+    let other_layers = list("layer_types")?.iter().any(|kind| kind != "full_attention" && kind != "attention");
     let other_activation = file.get::<String>("hidden_act")?.is_some_and(|name| name != "silu" && name != "swish");
     for (key, asked, what) in [
         ("architectures", other_head, "an architecture that is no causal language model"),
         ("hidden_act", other_activation, "an activation other than SiLU"),
         ("use_sliding_window", is_on("use_sliding_window")?, "sliding window attention"),
-        ("layer_types", other_layers, "a layer without full attention, such as a sliding window,"),
+        ("layer_types", other_layers, "a layer without full attention, such as a sliding window or Mamba,"),
         ("attention_bias", family != Family::Qwen2 && is_on("attention_bias")?, "a bias on the attention's output"),
         ("mlp_bias", is_on("mlp_bias")?, "a bias in the MLP"),
         ("partial_rotary_factor", is_partial("partial_rotary_factor")?, "partial RoPE"),

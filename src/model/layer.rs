@@ -35,6 +35,8 @@ pub struct Heads {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MlpSpec {
     pub intermediate: usize,
+    /// The checkpoint stores gate and up as one tensor, to which LoRA then gives one adapter.
+    pub fused: bool,
 }
 
 type Tensors = Vec<(TensorKind, Vec<usize>)>;
@@ -96,6 +98,12 @@ impl Heads {
 impl MlpSpec {
     fn tensors(self, hidden: usize) -> Tensors {
         let inner = self.intermediate;
+        if self.fused {
+            return vec![
+                (TensorKind::FusedGateUp, vec![2 * inner, hidden]),
+                (TensorKind::FusedDown, vec![hidden, inner]),
+            ];
+        }
         vec![
             (TensorKind::Gate, vec![inner, hidden]),
             (TensorKind::Up, vec![inner, hidden]),

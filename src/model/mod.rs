@@ -20,7 +20,7 @@ mod tokenizer;
 mod weights;
 
 pub use chat::Message;
-pub use config::Config;
+pub use config::{Config, Multipliers};
 pub use family::Family;
 pub use folder::Model;
 pub use json::JsonFile;

@@ -7,6 +7,8 @@ use super::Rope;
 pub struct Rotary {
     /// `None` in a layer that encodes no positions (NoPE).
     pub rope: Option<Rope>,
+    /// For a model whose scores are not divided by `sqrt(head_dim)`: the back ends always do that, and this amends it.
+    pub query_scale: f32,
     pub attention_temperature: Option<AttentionTemperature>,
 }
 
@@ -19,7 +21,7 @@ pub struct AttentionTemperature {
 
 impl Rotary {
     pub fn new(rope: Rope) -> Self {
-        Self { rope: Some(rope), attention_temperature: None }
+        Self { rope: Some(rope), query_scale: 1.0, attention_temperature: None }
     }
 
     /// The values that `cos_sin` has for one position.
@@ -45,6 +47,6 @@ impl Rotary {
 
     fn query_factor(&self, position: usize) -> f32 {
         let growth = |AttentionTemperature { beta, period }| 1.0 + beta * ((position / period) as f32).ln_1p();
-        self.attention_temperature.map_or(1.0, growth)
+        self.query_scale * self.attention_temperature.map_or(1.0, growth)
     }
 }

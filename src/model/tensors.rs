@@ -20,6 +20,8 @@ pub enum TensorKind {
     Gate,
     Up,
     Down,
+    FusedGateUp,
+    FusedDown,
 }
 
 /// What a back end computes with: one tensor, or several that it joins by rows.
@@ -60,36 +62,37 @@ pub enum Role {
 
 struct Entry {
     hub: &'static str,
-    /// More than one where a GGUF cuts the tensor's rows into equal parts.
+    /// Without the `.weight` or `.bias` of `hub`. More than one where a GGUF cuts the tensor's rows into equal parts.
     gguf: &'static [&'static str],
     param: Param,
     role: Role,
 }
 
 impl TensorKind {
-    #[rustfmt::skip]
     fn entry(self) -> Entry {
-        use {Param as P, Role::*};
-        let (hub, gguf, param, role): (_, &[_], _, _) = match self {
-            Self::Embedding =>    ("model.embed_tokens.weight",       &["token_embd.weight"],  P::Embedding,    Vocabulary),
-            Self::Head =>         ("lm_head.weight",                  &["output.weight"],      P::Head,         Vocabulary),
-            Self::FinalNorm =>    ("model.norm.weight",               &["output_norm.weight"], P::FinalNorm,    Vector),
-            Self::MixerNorm =>    ("input_layernorm.weight",          &["attn_norm.weight"],   P::MixerNorm,    Vector),
-            Self::Query =>        ("self_attn.q_proj.weight",         &["attn_q.weight"],      P::Qkv,          Projection),
-            Self::Key =>          ("self_attn.k_proj.weight",         &["attn_k.weight"],      P::Qkv,          Projection),
-            Self::Value =>        ("self_attn.v_proj.weight",         &["attn_v.weight"],      P::Qkv,          Projection),
-            Self::AttentionOut => ("self_attn.o_proj.weight",         &["attn_output.weight"], P::AttentionOut, Projection),
-            Self::QueryNorm =>    ("self_attn.q_norm.weight",         &["attn_q_norm.weight"], P::QkNorm,       Vector),
-            Self::KeyNorm =>      ("self_attn.k_norm.weight",         &["attn_k_norm.weight"], P::QkNorm,       Vector),
-            Self::QueryBias =>    ("self_attn.q_proj.bias",           &["attn_q.bias"],        P::QkvBias,      Vector),
-            Self::KeyBias =>      ("self_attn.k_proj.bias",           &["attn_k.bias"],        P::QkvBias,      Vector),
-            Self::ValueBias =>    ("self_attn.v_proj.bias",           &["attn_v.bias"],        P::QkvBias,      Vector),
-            Self::MlpNorm =>      ("post_attention_layernorm.weight", &["ffn_norm.weight"],    P::MlpNorm,      Vector),
-            Self::Gate =>         ("mlp.gate_proj.weight",            &["ffn_gate.weight"],    P::GateUp,       Projection),
-            Self::Up =>           ("mlp.up_proj.weight",              &["ffn_up.weight"],      P::GateUp,       Projection),
-            Self::Down =>         ("mlp.down_proj.weight",            &["ffn_down.weight"],    P::Down,         Projection),
-        };
-        Entry { hub, gguf, param, role }
+        let entry = |role| move |hub, gguf, param| Entry { hub, gguf, param, role };
+        let (vocabulary, projection, vector) = (entry(Role::Vocabulary), entry(Role::Projection), entry(Role::Vector));
+        match self {
+            Self::Embedding => vocabulary("model.embed_tokens.weight", &["token_embd"], Param::Embedding),
+            Self::Head => vocabulary("lm_head.weight", &["output"], Param::Head),
+            Self::FinalNorm => vector("model.norm.weight", &["output_norm"], Param::FinalNorm),
+            Self::MixerNorm => vector("input_layernorm.weight", &["attn_norm"], Param::MixerNorm),
+            Self::Query => projection("self_attn.q_proj.weight", &["attn_q"], Param::Qkv),
+            Self::Key => projection("self_attn.k_proj.weight", &["attn_k"], Param::Qkv),
+            Self::Value => projection("self_attn.v_proj.weight", &["attn_v"], Param::Qkv),
+            Self::AttentionOut => projection("self_attn.o_proj.weight", &["attn_output"], Param::AttentionOut),
+            Self::QueryNorm => vector("self_attn.q_norm.weight", &["attn_q_norm"], Param::QkNorm),
+            Self::KeyNorm => vector("self_attn.k_norm.weight", &["attn_k_norm"], Param::QkNorm),
+            Self::QueryBias => vector("self_attn.q_proj.bias", &["attn_q"], Param::QkvBias),
+            Self::KeyBias => vector("self_attn.k_proj.bias", &["attn_k"], Param::QkvBias),
+            Self::ValueBias => vector("self_attn.v_proj.bias", &["attn_v"], Param::QkvBias),
+            Self::MlpNorm => vector("post_attention_layernorm.weight", &["ffn_norm"], Param::MlpNorm),
+            Self::Gate => projection("mlp.gate_proj.weight", &["ffn_gate"], Param::GateUp),
+            Self::Up => projection("mlp.up_proj.weight", &["ffn_up"], Param::GateUp),
+            Self::Down => projection("mlp.down_proj.weight", &["ffn_down"], Param::Down),
+            Self::FusedGateUp => projection("shared_mlp.input_linear.weight", &["ffn_gate", "ffn_up"], Param::GateUp),
+            Self::FusedDown => projection("shared_mlp.output_linear.weight", &["ffn_down"], Param::Down),
+        }
     }
 
     pub fn hub_name(self, layer: Option<usize>) -> String {
@@ -98,8 +101,10 @@ impl TensorKind {
     }
 
     pub fn gguf_names(self, layer: Option<usize>) -> Vec<String> {
-        let name = |name: &&str| layer.map_or_else(|| name.to_string(), |layer| format!("blk.{layer}.{name}"));
-        self.entry().gguf.iter().map(name).collect()
+        let Entry { hub, gguf, .. } = self.entry();
+        let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
+        let ending = if hub.ends_with(".bias") { "bias" } else { "weight" };
+        gguf.iter().map(|module| format!("{block}{module}.{ending}")).collect()
     }
 
     /// The module's name, as `peft` lists it in `target_modules`.

@@ -16,12 +16,6 @@ pub enum StoredType {
     F32,
 }
 
-impl StoredType {
-    pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-}
-
 /// A tensor's little-endian bytes, unconverted so that a GPU can take them as they are.
 pub struct Stored<'a> {
     pub dtype: StoredType,

@@ -150,7 +150,7 @@ impl Pass<'_> {
             let output = output.map_or_else(|| layer.forward(&input, &self.context), Ok)?;
             d_stream = differentiate(layer.parameters(), &input, &output, &d_stream)?;
         }
-        gradient.add_rows(state, &network.embedding, &self.batch.tokens, &d_stream)
+        gradient.add_rows(state, &network.embedding, &self.batch.tokens, &(d_stream * network.embedding_multiplier)?)
     }
 
     fn d_logits(&self, logits: &Tensor, targets: &[u32], d_logprobs: &[f32]) -> Result<Tensor> {

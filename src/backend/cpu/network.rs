@@ -13,6 +13,7 @@ use crate::quant::Format;
 #[derive(Clone)]
 pub struct Network {
     pub embedding: Parameter,
+    pub embedding_multiplier: f64,
     pub layers: Vec<Layer>,
     pub head: Head,
 }
@@ -21,6 +22,7 @@ pub struct Network {
 pub struct Layer {
     pub mixer: Mixer,
     mlp: Mlp,
+    residual_multiplier: f64,
 }
 
 #[derive(Clone)]
@@ -31,6 +33,7 @@ pub enum Mixer {
 #[derive(Clone)]
 pub struct Head {
     eps: f32,
+    logits_divisor: f64,
     norm: Parameter,
     matrix: Parameter,
 }
@@ -45,16 +48,19 @@ impl Network {
                     Mixer::Attention(Attention::new(&loader, index, spec, config.norm_eps)?)
                 }
             };
-            layers.push(Layer { mixer, mlp: Mlp::new(&loader, index, config.norm_eps)? });
+            let mlp = Mlp::new(&loader, index, config.norm_eps)?;
+            layers.push(Layer { mixer, mlp, residual_multiplier: config.multipliers.residual.into() });
         }
         let embedding = loader.load(Key::EMBEDDING)?;
         let matrix = if config.tied { embedding.clone() } else { loader.load(Key::HEAD)? };
-        let head = Head { eps: config.norm_eps, norm: loader.load(Key::FINAL_NORM)?, matrix };
-        Ok(Self { embedding, layers, head })
+        let logits_divisor = config.multipliers.logits_divisor.into();
+        let head = Head { eps: config.norm_eps, logits_divisor, norm: loader.load(Key::FINAL_NORM)?, matrix };
+        Ok(Self { embedding, embedding_multiplier: config.multipliers.embedding.into(), layers, head })
     }
 
     pub fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
-        Ok(self.embedding.variable.index_select(&Tensor::new(tokens, &Device::Cpu)?, 0)?.detach())
+        self.embedding.variable.index_select(&Tensor::new(tokens, &Device::Cpu)?, 0)?.detach()
+            * self.embedding_multiplier
     }
 }
 
@@ -76,8 +82,8 @@ impl Layer {
 
     /// Adds the mixer's output to the stream, and then the MLP's.
     pub fn finish(&self, stream: &Tensor, mixed: &Tensor) -> Result<Tensor> {
-        let stream = (stream + mixed)?;
-        &stream + self.mlp.forward(&stream)?
+        let stream = (stream + mixed * self.residual_multiplier)?;
+        &stream + self.mlp.forward(&stream)? * self.residual_multiplier
     }
 }
 
@@ -87,6 +93,6 @@ impl Head {
     }
 
     pub fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        linear(&norm(stream, &self.norm.variable, self.eps)?, &self.matrix.variable)
+        linear(&(norm(stream, &self.norm.variable, self.eps)? / self.logits_divisor)?, &self.matrix.variable)
     }
 }

@@ -131,7 +131,7 @@ impl KernelBench {
 
     fn load_products(&self, format: Format, batches: &[usize]) -> Result<Products> {
         let (bench, config, most) = (self.workbench()?, &self.config, batches.iter().copied().max().unwrap_or(1));
-        let (gpu, matmul) = (&bench.gpu, Matmul::new(&self.compiler, config.norm_eps));
+        let (gpu, matmul) = (&bench.gpu, Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual));
         let layout = Layout::model(config);
         let projections = layout.parameters().filter(|parameter| parameter.role() == Role::Projection);
         let shapes: Vec<_> =

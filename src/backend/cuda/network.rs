@@ -30,7 +30,7 @@ impl Network {
             norm: RmsNorm::new(compiler, config),
             rope: Rope::new(compiler, config.heads(), config.norm_eps),
             attention: Attention::new(compiler, config.heads()),
-            lookup: Lookup::new(compiler, config.hidden),
+            lookup: Lookup::new(compiler, config.hidden, config.multipliers.embedding),
             swiglu: config.layers.iter().map(|layer| SwiGlu::new(compiler, layer.mlp.intermediate)).collect(),
             softmax: LogSoftmax::new(compiler, config),
         };

@@ -10,7 +10,8 @@ impl CudaEngine<'_> {
     pub(super) fn burst(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
         let (gpu, sample) = (&self.context.gpu, self.parts.buffers.decode.sample);
         let batch = self.upload_rows(rows)?;
-        sample.start_burst(gpu, rows.iter().map(|row| (row.seed, row.sampled)), sampling)?;
+        let logits_divisor = self.network.config.multipliers.logits_divisor;
+        sample.start_burst(gpu, rows.iter().map(|row| (row.seed, row.sampled)), sampling, logits_divisor)?;
         let steps = rows.iter().map(|row| row.steps).max().unwrap_or(0);
         let mut burst = Burst::default();
         if rows.len() <= self.parts.max_graph_batch {

@@ -48,10 +48,15 @@ impl EngineParts {
         let Network { config, weights, .. } = network;
         let longest_prefix = setup.workload.longest_prompt;
         let parts = Self {
-            embed: Embed::new(compiler, config.hidden, weights.matrix(Key::EMBEDDING).shape.format),
+            embed: Embed::new(
+                compiler,
+                config.hidden,
+                weights.matrix(Key::EMBEDDING).shape.format,
+                config.multipliers.embedding,
+            ),
             paged: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
             sample: Sample::new(compiler, config.vocab),
-            matmul: Matmul::new(compiler, config.norm_eps),
+            matmul: Matmul::new(compiler, config.norm_eps, config.multipliers.residual),
             max_graph_batch: setup.max_graph_batch,
             graphs: HashMap::new(),
             buffers,

@@ -73,7 +73,7 @@ impl Pass<'_> {
     pub fn attention_backward(&self, layer: usize, kept: &AttentionActivations, stream: Buffer<f32>) -> Result<()> {
         let Self { gpu, kernels, batch, buffers, weights, .. } = *self;
         let (d_attended, AttentionScratch { d_qkv, delta }) = (buffers.d_inner, &buffers.attention);
-        self.linear_backward(Param::AttentionOut.of_layer(layer), kept.attended, buffers.d_stream.narrow, d_attended)?;
+        self.add_to_stream_backward(Param::AttentionOut.of_layer(layer), kept.attended, d_attended)?;
         kernels.attention.backward(gpu, self.attended(kept), batch.key_tiles, d_attended, *delta, *d_qkv)?;
         let (rotation, d_vectors) = (weights.rotation(layer, &kept.spec), self.d_vector(weights.head_vectors(layer)));
         kernels.rope.backward(gpu, kept.projected, batch.positions, rotation, *d_qkv, d_vectors)?;

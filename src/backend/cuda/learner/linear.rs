@@ -14,13 +14,18 @@ impl Pass<'_> {
         self.blas.run(self.gpu, self.product(matrix, input), self.operand(output, matrix.shape.rows))
     }
 
-    /// A block's last product: `output = stream + input W'`.
+    /// A block's last product: `output = stream + multiplier input W'`.
     pub fn add_to_stream(&self, key: Key, input: Buffer<Half>, stream: Buffer<f32>, output: Buffer<f32>) -> Result<()> {
         let [stream, output] = [stream, output].map(|buffer| self.operand(buffer, self.config.hidden));
-        self.blas.run(self.gpu, self.product(self.weights.matrix(key), input).plus(stream), output)
+        let product = self.product(self.weights.matrix(key), input).times(self.config.multipliers.residual);
+        self.blas.run(self.gpu, product.plus(stream), output)
     }
 
-    /// Writes `d_input`, and adds to the gradient of the matrix or of its adapters.
+    pub fn add_to_stream_backward(&self, key: Key, input: Buffer<Half>, d_input: Buffer<Half>) -> Result<()> {
+        let (d_output, multiplier) = (self.buffers.d_stream.narrow, self.config.multipliers.residual);
+        self.product_backward(self.weights.matrix(key), multiplier, input, d_output, d_input)
+    }
+
     pub fn linear_backward(
         &self,
         key: Key,
@@ -28,16 +33,36 @@ impl Pass<'_> {
         d_output: Buffer<Half>,
         d_input: Buffer<Half>,
     ) -> Result<()> {
-        let matrix = self.weights.matrix(key);
+        self.product_backward(self.weights.matrix(key), 1.0, input, d_output, d_input)
+    }
+
+    /// Of `output = multiplier input W'`. Writes `d_input`, and adds to the gradient of the matrix or of its adapters.
+    fn product_backward(
+        &self,
+        matrix: &Matrix,
+        multiplier: f32,
+        input: Buffer<Half>,
+        d_output: Buffer<Half>,
+        d_input: Buffer<Half>,
+    ) -> Result<()> {
         let (rows, columns) = (matrix.shape.rows, matrix.shape.columns);
         let (input, d_output) = (self.operand(input, columns), self.operand(d_output, rows));
         if let MatrixTraining::Lora { scale, adapters, .. } = &matrix.training {
-            adapters.iter().try_for_each(|adapter| self.adapter_backward(adapter, *scale, input, d_output))?;
+            adapters
+                .iter()
+                .try_for_each(|adapter| self.adapter_backward(adapter, multiplier * scale, input, d_output))?;
         }
         if let Some(d_matrix) = self.d_matrix(matrix) {
-            self.accumulate(Product::of(d_output.transposed(), input), Operand::new(d_matrix, rows, columns))?;
+            self.accumulate(
+                Product::of(d_output.transposed(), input).times(multiplier),
+                Operand::new(d_matrix, rows, columns),
+            )?;
         }
-        self.blas.run(self.gpu, Product::of(d_output, matrix.operand()), self.operand(d_input, columns))
+        self.blas.run(
+            self.gpu,
+            Product::of(d_output, matrix.operand()).times(multiplier),
+            self.operand(d_input, columns),
+        )
     }
 
     /// Goes through products of `rank` columns, and never forms the whole matrix's gradient.

@@ -51,7 +51,7 @@ impl Pass<'_> {
     pub fn mlp_backward(&self, layer: usize, kept: &MlpActivations, stream: Buffer<f32>) -> Result<()> {
         let buffers = self.buffers;
         let (d_activated, d_gate_up) = (buffers.d_inner, kept.gate_up(self.rows()));
-        self.linear_backward(Param::Down.of_layer(layer), kept.activated, buffers.d_stream.narrow, d_activated)?;
+        self.add_to_stream_backward(Param::Down.of_layer(layer), kept.activated, d_activated)?;
         self.kernels.swiglu[layer].backward(self.gpu, d_gate_up, d_activated)?;
         self.linear_backward(Param::GateUp.of_layer(layer), kept.normed, d_gate_up, buffers.d_normed)?;
         self.norm_backward(Param::MlpNorm.of_layer(layer), stream, &(0..self.rows()), buffers.d_normed)

@@ -25,6 +25,7 @@ pub struct Pass<'a> {
     pub batch: Batch,
     /// `Packed::scored`
     pub scored: &'a [Range<usize>],
+    /// All that divides the logits: the sampling temperature, and the model's own divisor.
     pub temperature: f32,
 }
 
@@ -47,6 +48,7 @@ impl<'a> Pass<'a> {
             key_tiles: gpu.upload(&tiles.keys, room.key_tiles)?,
             scores: RowScores { targets, ..room.scores }.slice(0, targets.len()),
         };
+        let temperature = temperature * config.multipliers.logits_divisor;
         Ok(Self { gpu, blas, config, weights, kernels, buffers, batch, scored: &packed.scored, temperature })
     }
 

@@ -8,11 +8,9 @@ use crate::quant::Format;
 pub struct Embed(Kernel);
 
 impl Embed {
-    pub fn new(compiler: &Compiler, hidden: usize, format: Format) -> Self {
-        Self(
-            compiler
-                .kernel(&Source::new("embed.cu", 256).define("HIDDEN", hidden).define("BITS", format.bits()), "embed"),
-        )
+    pub fn new(compiler: &Compiler, hidden: usize, format: Format, multiplier: f32) -> Self {
+        let source = Source::new("embed.cu", 256).define("HIDDEN", hidden).define("BITS", format.bits());
+        Self(compiler.kernel(&source.define_f32("MULTIPLIER", multiplier), "embed"))
     }
 
     /// Waits for all earlier work, which lets the kernels after it read ahead what earlier steps wrote.

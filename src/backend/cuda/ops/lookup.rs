@@ -10,8 +10,10 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    pub fn new(compiler: &Compiler, hidden: usize) -> Self {
-        let source = Source::new("lookup.cu", (hidden / 4).min(1024)).define("HIDDEN", hidden);
+    pub fn new(compiler: &Compiler, hidden: usize, multiplier: f32) -> Self {
+        let source = Source::new("lookup.cu", (hidden / 4).min(1024))
+            .define("HIDDEN", hidden)
+            .define_f32("MULTIPLIER", multiplier);
         Self {
             forward: compiler.kernel(&source, "lookup"),
             backward: compiler.kernel(&source, "lookup_backward"),

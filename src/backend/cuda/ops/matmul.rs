@@ -112,12 +112,14 @@ pub enum Output {
 pub struct Matmul {
     compiler: Rc<Compiler>,
     norm_eps: f32,
+    /// Multiplies a product that is added to the stream.
+    residual_multiplier: f32,
     chosen: RefCell<HashMap<(MatrixShape, Tiling), Rc<Kernel>>>,
 }
 
 impl Matmul {
-    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32) -> Self {
-        Self { compiler: compiler.clone(), norm_eps, chosen: RefCell::default() }
+    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32, residual_multiplier: f32) -> Self {
+        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, chosen: RefCell::default() }
     }
 
     /// Starts compiling the kernel for this many tokens.
@@ -131,6 +133,7 @@ impl Matmul {
                 .shared_bytes(tiling.shared_bytes(shape))
                 .define("BITS", shape.format.bits())
                 .define("EPILOGUE", shape.epilogue as u8)
+                .define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)
                 .define("ROWS_PER_BLOCK", Tiling::ROWS)
                 .define("COLUMNS", shape.columns)
                 .define("TEAMS", tiling.teams)

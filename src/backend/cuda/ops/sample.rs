@@ -48,6 +48,7 @@ impl SampleBuffers {
         gpu: &Gpu,
         rows: impl Iterator<Item = (u64, usize)>,
         sampling: Sampling<'_>,
+        logits_divisor: f32,
     ) -> Result<()> {
         let stops = sampling.stop_ids;
         ensure!(
@@ -57,7 +58,8 @@ impl SampleBuffers {
         );
         let states = rows.map(|(seed, sampled)| SampleRow { seed, first_draw: sampled as u32, produced: 0 });
         gpu.upload(&states.collect::<Vec<_>>(), self.states)?;
-        let settings = [sampling.softmax_temperature().to_bits(), sampling.is_greedy().into(), stops.len() as u32];
+        let temperature = sampling.softmax_temperature() * logits_divisor;
+        let settings = [temperature.to_bits(), sampling.is_greedy().into(), stops.len() as u32];
         gpu.upload(&[&settings, stops].concat(), self.settings).map(drop)
     }
 

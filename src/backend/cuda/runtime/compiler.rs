@@ -48,6 +48,10 @@ impl Source {
         self
     }
 
+    pub fn define_f32(self, name: &str, value: f32) -> Self {
+        self.define(name, format_args!("{value:e}f"))
+    }
+
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
     }

@@ -171,7 +171,7 @@ fn tokens_follow_the_softmax() {
         let draw = |temperature| {
             let rows = rig.put(&[DecodeRow { steps_left: 16, ..DecodeRow::default() }; ROWS]);
             let seeds = (0..ROWS as u64).map(|row| (random::draw(1, row), 0));
-            buffers.start_burst(&rig.gpu, seeds, Sampling { temperature, stop_ids: &[] }).unwrap();
+            buffers.start_burst(&rig.gpu, seeds, Sampling { temperature, stop_ids: &[] }, 1.0).unwrap();
             for _ in 0..16 {
                 rig.gpu.synchronize().unwrap();
                 sample.run(&rig.gpu, logits, rows, buffers).unwrap();

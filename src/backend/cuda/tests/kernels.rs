@@ -89,7 +89,7 @@ fn lookup() {
     });
     for rig in Rig::each() {
         let (lookup, rows, gradient) =
-            (Lookup::new(&rig.compiler, 192), rig.poisoned(slopes.len()), rig.gpu.allocate(table.len()).unwrap());
+            (Lookup::new(&rig.compiler, 192, 1.0), rig.poisoned(slopes.len()), rig.gpu.allocate(table.len()).unwrap());
         lookup.forward(&rig.gpu, rig.put_narrow(&table), rig.put(&ids), rows).unwrap();
         lookup.backward(&rig.gpu, rig.put(&slopes), rig.put(&ids), rig.put(&Lookup::index(&ids)), gradient).unwrap();
         assert_eq!(rig.get(rows), value);

@@ -87,7 +87,7 @@ fn check(rig: &Rig, matmul: &Matmul, spill: Spill, shape: MatrixShape) {
 #[ignore = "needs a GPU"]
 fn every_format_and_epilogue_matches_dequantize_then_multiply() {
     for rig in Rig::each() {
-        let matmul = Matmul::new(&rig.compiler, 1e-6);
+        let matmul = Matmul::new(&rig.compiler, 1e-6, 1.0);
         let spill = rig.gpu.carve(|carver| Spill::carve(carver, rig.compiler.target)).unwrap();
         let mut shapes = Vec::new();
         for format in [Format::Native].into_iter().chain(Format::QUANTIZED) {
