@@ -32,6 +32,14 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// The start of someone's text, quoted, and with its control characters escaped so that a terminal only shows them.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((cut, _)) => format!("{:?}...", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}
+
 /// The last so many characters.
 pub fn ending(text: &str, length: usize) -> String {
     let cut = text.char_indices().nth_back(length);

@@ -12,7 +12,7 @@ use crate::gguf;
 use crate::hub;
 use crate::model::Model;
 use crate::recipe::Recipe;
-use crate::reward::{Attempt, Needs, Rewards};
+use crate::reward::{self, Attempt, Rewards};
 use crate::train::ProblemSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl<'r> Inputs<'r> {
         let fetched = hub::model_folder(&recipe.model.name)?;
         let model = Model::open(&fetched.path)?;
 
-        let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, Needs::of(&recipe.reward));
+        let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, reward::needs(&recipe.reward));
         let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
         let eval = recipe.data.eval.as_deref().map(load).transpose()?;
         let mut warnings: Vec<_> = train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings).collect();

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::data::{self, Cell, excerpt};
+use crate::console::excerpt;
+use crate::data::{self, Cell};
 use crate::error::bad_input;
 use crate::reward::{Reference, leaves_think_open};
 

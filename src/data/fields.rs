@@ -1,8 +1,9 @@
 //! Which fields of a row hold the prompt and the reference answer.
 
 use super::cell::{Cell, alike};
-use super::source::Row;
-use super::{DataSettings, excerpt};
+use super::row::Row;
+use super::settings::DataSettings;
+use crate::console::excerpt;
 
 /// Each in order of preference.
 const PROMPT_NAMES: [&str; 5] = ["prompt", "question", "problem", "query", "messages"];

@@ -3,8 +3,8 @@
 use serde_json::value::RawValue;
 
 use super::cell::Cell;
-use super::excerpt;
-use super::source::{LineCounter, Place, Row, check_size};
+use super::row::{LineCounter, Place, Row, check_size};
+use crate::console::excerpt;
 
 pub fn rows(text: &str) -> Result<Vec<Row>, String> {
     let mut rows = Vec::new();

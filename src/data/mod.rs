@@ -6,6 +6,7 @@ mod json;
 mod order;
 mod parquet;
 mod prompt;
+mod row;
 mod settings;
 mod source;
 mod table;
@@ -23,11 +24,11 @@ pub use order::problem_index;
 pub use settings::DataSettings;
 pub use source::{is_local, read_json};
 
+use crate::console::excerpt;
 use crate::error::bad_input;
 use crate::model::Tokenizer;
-use crate::reward::{Needs, Reference};
 use fields::Field;
-use source::{Place, Row, Rows};
+use row::{Place, Row, Rows};
 use template::Template;
 
 /// No tokenizer averages this many bytes a token, so a longer prompt is too long without being tokenized.
@@ -53,11 +54,20 @@ pub struct Problem {
     pub prompt_ids: Vec<u32>,
     /// The reference answer as the data has it.
     pub answer: Option<String>,
-    /// Kept if a `math` reward needs it.
-    pub reference: Option<Reference>,
     /// The whole row, kept if a `command` reward needs it.
     pub row: Option<Box<RawValue>>,
 }
+
+/// What the rewards need of each row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// A reference answer that passes this check.
+    pub reference: Option<CheckReference>,
+    pub row: bool,
+}
+
+/// Its error finishes a sentence that starts with the text.
+pub type CheckReference = fn(&str) -> Result<(), String>;
 
 /// `source` is a file, `hf://datasets/OWNER/NAME/FILE` or `builtin:NAME`.
 pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
@@ -151,7 +161,7 @@ impl<'run> RowReader<'run> {
             None => PromptSource::Field(prompt.locate(&rows).map_err(named)?),
         };
         let answer_field = match answer.locate(&rows) {
-            Err(fault) if needs.reference || answer.chosen => return Err(named(fault)),
+            Err(fault) if needs.reference.is_some() || answer.chosen => return Err(named(fault)),
             found => found.ok(),
         };
         Ok((Self { settings, tokenizer, needs, prompt, answer_field, separator }, rows))
@@ -166,7 +176,9 @@ impl<'run> RowReader<'run> {
             PromptSource::Template(template) => prompt::from_text(&template.render(row)?),
         }?;
         let answer = self.answer_field.map_or(Ok(None), |name| row.field(name))?.filter(|cell| !cell.is_blank());
-        let reference = self.needs.reference.then(|| self.reference(answer)).transpose()?;
+        if let Some(check) = self.needs.reference {
+            self.check_reference(answer, check)?;
+        }
 
         let prompt = prompt::render(messages, self.settings, self.tokenizer)?;
         if prompt.len() / MAX_BYTES_PER_TOKEN > self.settings.max_prompt_tokens {
@@ -182,18 +194,17 @@ impl<'run> RowReader<'run> {
             prompt,
             prompt_ids,
             answer: answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned)),
-            reference,
             row: self.needs.row.then(|| row.to_json()),
         }))
     }
 
-    fn reference(&self, answer: Option<&Cell>) -> Result<Reference, String> {
+    fn check_reference(&self, answer: Option<&Cell>, check: CheckReference) -> Result<(), String> {
         let name = self.answer_field.unwrap_or_default();
         let cell = answer.ok_or_else(|| format!("it has nothing in `{name}`"))?;
         let text = cell.as_text().ok_or_else(|| format!("`{name}` must be one string or number"))?;
         self.separator
             .map_or(Ok(()), |separator| table::check_answer(text, separator))
-            .and_then(|()| Reference::read(text))
+            .and_then(|()| check(text))
             .map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))
     }
 }
@@ -220,12 +231,4 @@ fn hash(problems: &[Problem]) -> String {
         }
     }
     format!("{:032x}", hasher.digest128())
-}
-
-/// The start of someone's text, quoted, and with its control characters escaped so that a terminal only shows them.
-pub fn excerpt(text: &str) -> String {
-    match text.char_indices().nth(80) {
-        Some((cut, _)) => format!("{:?}...", &text[..cut]),
-        None => format!("{text:?}"),
-    }
 }

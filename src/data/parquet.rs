@@ -8,7 +8,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
 use super::cell::{Cell, MAX_NESTING};
-use super::source::{Place, Row, check_size};
+use super::row::{Place, Row, check_size};
 
 pub fn rows(path: &Path) -> Result<Vec<Row>, String> {
     let file = File::open(path).map_err(|error| error.to_string())?;

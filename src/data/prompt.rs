@@ -2,8 +2,8 @@
 
 use serde_json::value::RawValue;
 
-use super::DataSettings;
 use super::cell::Cell;
+use super::settings::DataSettings;
 use crate::model::{Message, Tokenizer};
 
 pub fn from_text(text: &str) -> Result<Vec<Message>, String> {

@@ -1,11 +1,10 @@
 //! Finds a data file and reads its rows, by the format that its name gives.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::cell::Cell;
+use super::row::{Row, Rows};
 use super::{json, parquet, table};
 use crate::error::bad_input;
 use crate::hub;
@@ -14,26 +13,6 @@ const BUILTIN: [(&str, &str); 2] = [
     ("builtin:sums/train", include_str!("../../data/sums/train.jsonl")),
     ("builtin:sums/test", include_str!("../../data/sums/test.jsonl")),
 ];
-const MAX_ROW_BYTES: usize = 16 << 20;
-
-pub struct Row {
-    pub place: Place,
-    /// Always a record.
-    pub cells: Cell,
-}
-
-/// Where a person finds the row, counting from 1.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
-    Line(usize),
-    Row(usize),
-}
-
-pub struct Rows {
-    pub rows: Vec<Row>,
-    /// Set for CSV and TSV, whose cells a spreadsheet may have rewritten.
-    pub separator: Option<u8>,
-}
 
 /// Whether `source` is a path on disk, and so relative to the recipe.
 pub fn is_local(source: &str) -> bool {
@@ -76,42 +55,5 @@ fn read_text(path: &Path) -> Result<String, String> {
             let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
             Err(format!("line {line} is not UTF-8; save the file with that encoding"))
         }
-    }
-}
-
-pub fn check_size(place: Place, bytes: usize) -> Result<(), String> {
-    if bytes > MAX_ROW_BYTES {
-        return Err(format!("{place} has {bytes} bytes; a row may have {} MiB", MAX_ROW_BYTES >> 20));
-    }
-    Ok(())
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Line(line) => write!(formatter, "line {line}"),
-            Self::Row(row) => write!(formatter, "row {row}"),
-        }
-    }
-}
-
-/// Turns rising byte offsets into line numbers.
-pub struct LineCounter<'text> {
-    text: &'text [u8],
-    offset: usize,
-    line: usize,
-}
-
-impl<'text> LineCounter<'text> {
-    pub fn new(text: &'text str) -> Self {
-        Self { text: text.as_bytes(), offset: 0, line: 1 }
-    }
-
-    /// The line of the first visible character from `offset` on.
-    pub fn at(&mut self, offset: usize) -> Place {
-        let start = self.text.len() - self.text[offset..].trim_ascii_start().len();
-        self.line += self.text[self.offset..start].iter().filter(|&&byte| byte == b'\n').count();
-        self.offset = start;
-        Place::Line(self.line)
     }
 }

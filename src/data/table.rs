@@ -6,7 +6,7 @@ use csv::StringRecord;
 use regex::Regex;
 
 use super::cell::{Cell, alike};
-use super::source::{LineCounter, Row, Rows, check_size};
+use super::row::{LineCounter, Row, Rows, check_size};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How far down the header may be.

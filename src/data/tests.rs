@@ -4,9 +4,10 @@ use serde_json::json;
 
 use super::*;
 use crate::error::BadInput;
+use crate::reward::Reference;
 use crate::tiny_model::{BOS, TinyModel};
 
-const MATH: Needs = Needs { reference: true, row: false };
+const MATH: Needs = Needs { reference: Some(|text| Reference::read(text).map(drop)), row: false };
 const CLEAN: &str = r#"{"question": "One, and one?", "answer": "2"}
 {"question": "Say \"7\".\nThen stop.", "answer": "007"}
 "#;
@@ -199,7 +200,7 @@ fn a_template_writes_the_prompt_from_several_fields() {
     let settings = r#"chat = false
         template = "Make {{ target }} from {{ nums | join(', ') }}{% if hint %} ({{ hint }}){% endif %}.\n""#;
     let rows = r#"{"Target": 123456789012345678901234567890123456789012, "nums": [1, 2.50, "<{{ x }}>"]}"#;
-    let needs = Needs { reference: false, row: true };
+    let needs = Needs { reference: None, row: true };
     let problem = &load_with("t.jsonl", rows.as_bytes(), settings, &TOKENIZER, needs).unwrap().problems[0];
     assert_eq!(problem.prompt, "Make 123456789012345678901234567890123456789012 from 1, 2.50, <{{ x }}>.\n");
     assert_eq!(problem.row.as_ref().unwrap().get(), rows.replace(", ", ",").replace(": ", ":"));

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::Attempt;
-use crate::data::excerpt;
+use crate::console::excerpt;
 use crate::error::bad_input;
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;

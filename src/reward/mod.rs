@@ -9,13 +9,13 @@ mod tests;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use regex::Regex;
 
 pub use math::{Reference, leaves_think_open};
-pub use settings::{Needs, RewardKind, RewardSettings};
+pub use settings::{RewardKind, RewardSettings};
 
-use crate::data::Problem;
+use crate::data::{Needs, Problem};
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
 use command::{GoOn, Program};
@@ -30,6 +30,15 @@ pub struct Attempt<'step> {
     pub tokens: usize,
     /// Whether it ran into `max_tokens`.
     pub truncated: bool,
+}
+
+/// What these rewards need of each data row.
+pub fn needs(rewards: &[RewardSettings]) -> Needs {
+    let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
+    Needs {
+        reference: uses(RewardKind::Math).then_some(|text| Reference::read(text).map(drop)),
+        row: uses(RewardKind::Command),
+    }
 }
 
 pub struct Rewards {
@@ -103,7 +112,7 @@ impl Scorer {
 
     fn score(&mut self, attempts: &[Attempt], go_on: GoOn) -> Result<Vec<f64>> {
         match self {
-            Self::Math => attempts.iter().map(math_reward).collect(),
+            Self::Math => math_rewards(attempts),
             Self::Regex(pattern) => {
                 Ok(attempts.iter().map(|attempt| f64::from(pattern.is_match(attempt.completion))).collect())
             }
@@ -116,8 +125,17 @@ impl Scorer {
     }
 }
 
-fn math_reward(attempt: &Attempt) -> Result<f64> {
-    let reference = attempt.problem.reference.as_ref().context("the math reward needs a reference answer")?;
-    let thinking = leaves_think_open(&attempt.problem.prompt);
-    Ok(f64::from(reference.accepts(attempt.completion, thinking, attempt.truncated)))
+fn math_rewards(attempts: &[Attempt]) -> Result<Vec<f64>> {
+    let mut rewards = Vec::with_capacity(attempts.len());
+    // A problem's attempts stand together, so its reference is read once for them all.
+    for group in attempts.chunk_by(|first, second| std::ptr::eq(first.problem, second.problem)) {
+        let problem = group[0].problem;
+        let text = problem.answer.as_deref().context("the math reward needs a reference answer")?;
+        let reference = Reference::read(text).map_err(|fault| anyhow!("a reference answer {fault}"))?;
+        let thinking = leaves_think_open(&problem.prompt);
+        for attempt in group {
+            rewards.push(f64::from(reference.accepts(attempt.completion, thinking, attempt.truncated)));
+        }
+    }
+    Ok(rewards)
 }

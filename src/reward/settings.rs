@@ -88,17 +88,3 @@ impl RewardSettings {
 pub fn compile(pattern: &str) -> Result<Regex> {
     Regex::new(pattern).map_err(|error| bad_input!("reward.pattern: {error}"))
 }
-
-/// What the rewards need of each data row.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Needs {
-    pub reference: bool,
-    pub row: bool,
-}
-
-impl Needs {
-    pub fn of(rewards: &[RewardSettings]) -> Self {
-        let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
-        Self { reference: uses(RewardKind::Math), row: uses(RewardKind::Command) }
-    }
-}

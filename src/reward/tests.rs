@@ -10,13 +10,7 @@ fn start(tables: &[&str], folder: &Path) -> Result<Rewards> {
 
 fn problem() -> Problem {
     let row = RawValue::from_string(r#"{"n":12345678901234567890123}"#.to_owned()).ok();
-    Problem {
-        prompt: "2+2".into(),
-        answer: Some("4".into()),
-        reference: Reference::read("4").ok(),
-        row,
-        ..Problem::default()
-    }
+    Problem { prompt: "2+2".into(), answer: Some("4".into()), row, ..Problem::default() }
 }
 
 fn attempt<'step>(problem: &'step Problem, completion: &'step str, tokens: usize) -> Attempt<'step> {
