@@ -149,7 +149,8 @@ fn describe_special_tokens(model: &Model, header: &mut Header) -> Result<()> {
     let id_of = |name| model.tokenizer.special_id(name).filter(|&id| (id as usize) < model.config.vocab);
     // llama.cpp stops at all three of its end tokens, so they can hold the model's other stop ids.
     let mut stops = model.stop_ids.clone();
-    stops.sort_by_key(|&id| Some(id) != id_of("eos_token"));
+    let end_of_turn = model.tokenizer.end_of_turn();
+    stops.sort_by_key(|&id| (Some(id) != id_of("eos_token"), Some(id) != end_of_turn));
     let (plain, framed) = (model.tokenizer.encode("a", false)?, model.tokenizer.encode("a", true)?);
     let added_start = framed.first().copied().filter(|_| !framed.starts_with(&plain));
     for (name, id) in [

@@ -20,9 +20,17 @@ pub struct Message {
     pub content: String,
 }
 
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.to_owned(), content: content.to_owned() }
+    }
+}
+
 pub struct ChatTemplate {
     pub source: String,
     file: PathBuf,
+    /// The variable that turns thinking on or off.
+    thinking_switch: &'static str,
     /// A template that does not compile matters only to those who render it.
     compiled: Result<Environment<'static>, Error>,
 }
@@ -30,19 +38,34 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// `special_tokens` become variables, such as `bos_token`.
     pub fn new(source: String, file: PathBuf, special_tokens: &[(&'static str, String)]) -> Self {
-        Self { compiled: compile(&source, special_tokens), source, file }
+        // Granite 3 has the second name. Templates with the first may use the second for something else.
+        let thinking_switch = if source.contains("enable_thinking") { "enable_thinking" } else { "thinking" };
+        Self { compiled: compile(&source, special_tokens), source, file, thinking_switch }
     }
 
-    pub fn render(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
+    /// The text up to where the assistant answers.
+    pub fn prompt(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
+        self.render(messages, thinking, true)
+    }
+
+    /// What the template writes after the assistant's last message. `None` if it cannot write such a message.
+    pub fn after_answer(&self) -> Option<String> {
+        const ANSWER: &str = "The made-up answer";
+        let exchange = [Message::new("user", "A made-up question"), Message::new("assistant", ANSWER)];
+        let text = self.render(&exchange, None, false).ok()?;
+        Some(text.rsplit_once(ANSWER)?.1.to_owned())
+    }
+
+    fn render(&self, messages: &[Message], thinking: Option<bool>, add_generation_prompt: bool) -> Result<String> {
         let fault = |error: &Error| {
             let (file, cause) = (self.file.display(), error.to_string());
             bad_input!("{file}: the chat template fails: {cause:?}; `data.chat = false` sends prompts without it")
         };
         let messages: Value = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
-        let enable_thinking = thinking.map_or(Value::UNDEFINED, Value::from);
-        let variables = context! { messages, enable_thinking, add_generation_prompt => true };
+        let mut variables = vec![("messages", messages), ("add_generation_prompt", add_generation_prompt.into())];
+        variables.extend(thinking.map(|thinking| (self.thinking_switch, thinking.into())));
         let template = self.compiled.as_ref().map_err(fault)?.get_template(NAME)?;
-        template.render(variables).map_err(|error| fault(&error))
+        template.render(Value::from_pairs(variables)).map_err(|error| fault(&error))
     }
 }
 

@@ -3,26 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde::Deserialize;
 
 use super::json::JsonFile;
 use super::shards::Shards;
+use super::stops;
 use super::{Config, Stored, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
     pub folder: PathBuf,
     pub config: Config,
     pub tokenizer: Tokenizer,
-    /// Every id that the config, the generation config or the tokenizer calls an end, ascending.
+    /// The ids that end an answer, ascending: the `eos_ids`, and the chat template's end of turn.
     pub stop_ids: Vec<u32>,
+    /// Every id that the config, the generation config or the tokenizer calls an end, ascending. Runs of format
+    /// version 1 stopped at these alone.
+    pub eos_ids: Vec<u32>,
     pub(super) shards: Shards,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token id, or a list of them")]
-enum Ids {
-    One(u32),
-    Many(Vec<u32>),
 }
 
 impl Model {
@@ -32,18 +28,22 @@ impl Model {
         let (shards, tokenizer) =
             rayon::join(|| Shards::open(folder, &config), || Tokenizer::open(folder, config.vocab));
         let (shards, tokenizer) = (shards?, tokenizer?);
-        let mut stop_ids = Vec::from_iter(tokenizer.special_id("eos_token"));
-        for file in [&config_file, &JsonFile::read_optional(&folder.join("generation_config.json"))?] {
-            match file.get("eos_token_id")? {
-                Some(Ids::One(id)) => stop_ids.push(id),
-                Some(Ids::Many(ids)) => stop_ids.extend(ids),
-                None => {}
-            }
+        let eos_ids = stops::eos_ids(folder, &tokenizer, config.vocab)?;
+        let stop_ids = stops::with_end_of_turn(&eos_ids, &tokenizer);
+        Ok(Self { folder: folder.into(), config, tokenizer, stop_ids, eos_ids, shards })
+    }
+
+    /// What the folder holds that its owner may expect to be used, and is not.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.folder.join("adapter_config.json").exists() {
+            warnings.push(format!(
+                "{} also holds an adapter, which is not applied: only the base weights are read. To use it, merge it \
+                 first, as with peft's `merge_and_unload`",
+                self.folder.display()
+            ));
         }
-        stop_ids.retain(|&id| (id as usize) < config.vocab);
-        stop_ids.sort_unstable();
-        stop_ids.dedup();
-        Ok(Self { folder: folder.into(), config, tokenizer, stop_ids, shards })
+        warnings
     }
 
     /// A hash of every weight. It reads them all, on all cores.

@@ -9,6 +9,17 @@ use serde_json::{Map, Value};
 use crate::error::bad_input;
 use crate::files::read_text;
 
+/// Whether an optional file is there. A link that leads nowhere is a file that was lost, as when a folder of the
+/// hub's cache is copied without its blobs.
+pub fn is_present(path: &Path) -> Result<bool> {
+    match (path.exists(), path.read_link()) {
+        (false, Ok(target)) => {
+            Err(bad_input!("{} is a link to {}, which is missing", path.display(), target.display()))
+        }
+        (exists, _) => Ok(exists),
+    }
+}
+
 pub struct JsonFile {
     path: PathBuf,
     /// Where `keys` stand in the file, such as `text_config.`.
@@ -25,7 +36,7 @@ impl JsonFile {
 
     /// A file that is not there has no keys.
     pub fn read_optional(path: &Path) -> Result<Self> {
-        if path.exists() {
+        if is_present(path)? {
             Self::read(path)
         } else {
             Ok(Self { path: path.into(), scope: String::new(), keys: Map::new() })

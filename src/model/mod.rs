@@ -1,5 +1,7 @@
 //! A model as the hub stores it: its shape, weights and tokenizer.
 
+#[cfg(test)]
+mod answer_tests;
 mod chat;
 mod config;
 mod family;
@@ -13,6 +15,7 @@ mod rope;
 mod rotary;
 mod save;
 mod shards;
+mod stops;
 mod tensors;
 #[cfg(test)]
 mod tests;

@@ -38,6 +38,7 @@ impl Model {
             let bytes = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
             replace_file(&to.join(name), bytes)?;
         }
+        super::stops::declare(&self.folder, to, &self.stop_ids)?;
         let mut config = JsonFile::read(&self.folder.join("config.json"))?.keys;
         let type_name = match dtype {
             StoredType::Bf16 => "bfloat16",

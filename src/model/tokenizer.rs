@@ -1,12 +1,13 @@
 //! Text to token ids and back.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
 use super::chat::{ChatTemplate, Message};
-use super::json::JsonFile;
+use super::json::{JsonFile, is_present};
 use crate::error::bad_input;
 use crate::files::read_text;
 
@@ -16,6 +17,8 @@ pub struct Tokenizer {
     /// Rows of the model's embedding, which may be more or fewer than the tokenizer has ids.
     vocab: usize,
     special_tokens: Vec<(&'static str, String)>,
+    /// The special tokens that are no part of an answer's text: all but the tags.
+    control_ids: HashSet<u32>,
     chat: Option<ChatTemplate>,
 }
 
@@ -57,7 +60,10 @@ impl Tokenizer {
             }
         }
         let chat = find_template(folder, &settings)?.map(|(text, file)| ChatTemplate::new(text, file, &special_tokens));
-        Ok(Self { inner, file, vocab, special_tokens, chat })
+        let added = inner.get_added_vocabulary().get_added_tokens_decoder().iter();
+        let controls = added.filter(|(_, token)| token.special && !is_tag(&inner, &token.content));
+        let control_ids = controls.map(|(&id, _)| id).collect();
+        Ok(Self { inner, file, vocab, special_tokens, control_ids, chat })
     }
 
     /// The id of `bos_token`, `eos_token`, `pad_token` or `unk_token`.
@@ -75,7 +81,18 @@ impl Tokenizer {
 
     /// The text up to where the assistant answers. It holds its own special tokens, so `encode` must add none.
     pub fn render_chat(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
-        self.chat.as_ref().context("the model has no chat template")?.render(messages, thinking)
+        self.chat.as_ref().context("the model has no chat template")?.prompt(messages, thinking)
+    }
+
+    /// The added token with which the chat template closes the assistant's turn, such as `<|im_end|>`.
+    pub fn end_of_turn(&self) -> Option<u32> {
+        let ending = self.chat.as_ref()?.after_answer()?;
+        let ending = ending.trim_start();
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().iter();
+        let (&id, token) = added
+            .filter(|(_, token)| ending.starts_with(&token.content))
+            .max_by_key(|(_, token)| token.content.len())?;
+        (!is_tag(&self.inner, &token.content) && (id as usize) < self.vocab).then_some(id)
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -88,9 +105,10 @@ impl Tokenizer {
         }
     }
 
-    /// Special tokens, and ids past the tokenizer's last, decode to nothing.
+    /// Special tokens other than tags, and ids past the tokenizer's last, decode to nothing.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, true).map_err(|error| anyhow!(error))
+        let text_ids: Vec<u32> = ids.iter().copied().filter(|id| !self.control_ids.contains(id)).collect();
+        self.decode_with_special_tokens(&text_ids)
     }
 
     pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {
@@ -98,10 +116,19 @@ impl Tokenizer {
     }
 }
 
+/// Whether a token is one of a pair that marks up text, such as `<think>` and `</think>`, or `[THINK]` and `[/THINK]`.
+fn is_tag(tokenizer: &tokenizers::Tokenizer, token: &str) -> bool {
+    let Some(rest) = token.strip_prefix(['<', '[']) else { return false };
+    let (bracket, name) = (&token[..1], rest.strip_prefix('/').unwrap_or(rest));
+    let pair = [format!("{bracket}{name}"), format!("{bracket}/{name}")];
+    // SentencePiece's start and end of a sequence only look like tags.
+    pair != ["<s>", "</s>"] && pair.iter().all(|tag| tokenizer.token_to_id(tag).is_some())
+}
+
 /// The template's text and its file. As in transformers, a file of its own wins.
 fn find_template(folder: &Path, settings: &JsonFile) -> Result<Option<(String, PathBuf)>> {
     let own_file = folder.join("chat_template.jinja");
-    if own_file.exists() {
+    if is_present(&own_file)? {
         return Ok(Some((read_text(&own_file)?, own_file)));
     }
     let text = match settings.get("chat_template")? {

@@ -23,6 +23,15 @@ pub fn words() -> Vec<String> {
     starts.flat_map(|start| consonants().map(move |last| format!("{start}{last}"))).collect()
 }
 
+/// Gives the tokenizer in `folder` more special tokens, in the embedding's spare rows. Returns the first one's id.
+pub fn add_special_tokens(folder: &Path, tokens: &[&str]) -> u32 {
+    let path = folder.join("tokenizer.json");
+    let mut tokenizer = tokenizers::Tokenizer::from_file(&path).unwrap();
+    tokenizer.add_special_tokens(tokens.iter().map(|&token| tokenizers::AddedToken::from(token, true))).unwrap();
+    tokenizer.save(&path, false).unwrap();
+    tokenizer.token_to_id(tokens[0]).unwrap()
+}
+
 /// Two layers. The only numbers in its vocabulary are 1 and 2, so that chance earns some math reward, and the last
 /// rows of its embedding have no token, as in Qwen. Like Llama 3's, its tokenizer and its template each add `<s>`.
 #[derive(Clone, Debug)]

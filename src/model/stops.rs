@@ -1,0 +1,61 @@
+//! The ids that end an answer: read from a model's folder, and written to an export's.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::json::JsonFile;
+use super::tokenizer::Tokenizer;
+use crate::files::replace_file;
+
+const GENERATION_CONFIG: &str = "generation_config.json";
+const KEY: &str = "eos_token_id";
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id, or a list of them")]
+enum Ids {
+    One(u32),
+    Many(Vec<u32>),
+}
+
+fn listed_in(file: &JsonFile) -> Result<Vec<u32>> {
+    Ok(match file.get(KEY)? {
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Many(ids)) => ids,
+        None => Vec::new(),
+    })
+}
+
+/// Every id below `vocab` that the config, the generation config or the tokenizer calls an end, ascending.
+pub fn eos_ids(folder: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Vec<u32>> {
+    let mut ids = BTreeSet::from_iter(tokenizer.special_id("eos_token"));
+    for name in ["config.json", GENERATION_CONFIG] {
+        ids.extend(listed_in(&JsonFile::read_optional(&folder.join(name))?)?);
+    }
+    Ok(ids.into_iter().filter(|&id| (id as usize) < vocab).collect())
+}
+
+/// A base model often ships its chat model's template, and calls only the end of a document an end.
+pub fn with_end_of_turn(eos_ids: &[u32], tokenizer: &Tokenizer) -> Vec<u32> {
+    let ids: BTreeSet<u32> = eos_ids.iter().copied().chain(tokenizer.end_of_turn()).collect();
+    ids.into_iter().collect()
+}
+
+/// Adds the stop ids that transformers would miss to an export's generation config. It reads that file alone, or
+/// `config.json` where there is none.
+pub fn declare(source: &Path, export: &Path, stop_ids: &[u32]) -> Result<()> {
+    let mut file = JsonFile::read_optional(&source.join(GENERATION_CONFIG))?;
+    let mut ids = match file.keys.is_empty() {
+        true => listed_in(&JsonFile::read(&source.join("config.json"))?)?,
+        false => listed_in(&file)?,
+    };
+    let missing: Vec<u32> = stop_ids.iter().copied().filter(|id| !ids.contains(id)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    ids.extend(missing);
+    file.keys.insert(KEY.into(), ids.into());
+    replace_file(&export.join(GENERATION_CONFIG), serde_json::to_string_pretty(&file.keys)? + "\n")
+}
