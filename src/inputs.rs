@@ -49,9 +49,14 @@ impl<'r> Inputs<'r> {
         let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, reward::needs(&recipe.reward));
         let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
         let eval = recipe.data.eval.as_deref().map(load).transpose()?;
-        let mut warnings: Vec<_> = train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings).collect();
-        warnings.dedup();
-        warnings.into_iter().for_each(console::warn);
+        let mut warnings = model.warnings();
+        for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
+            if !warnings.contains(warning) {
+                warnings.push(warning.clone());
+            }
+        }
+        warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
+        warnings.iter().for_each(console::warn);
         if let Some(problem) = train.iter().chain(&eval).flat_map(|dataset| &dataset.problems).next() {
             rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
         }

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::console::excerpt;
 use crate::data::{self, Cell};
 use crate::error::bad_input;
-use crate::reward::{Reference, leaves_think_open};
+use crate::reward::MathGrader;
 
 /// Print the math reward, 0 or 1, of each answer in a file
 #[derive(clap::Args)]
@@ -36,12 +35,16 @@ fn is_right(row: &Cell) -> Result<bool, String> {
         Some(cell) => cell.as_text().ok_or_else(|| format!("`{name}` must be one string or number")),
         None => Err(format!("it has no `{name}`")),
     };
-    let (completion, answer) = (text("completion")?, text("answer")?);
-    let reference = Reference::read(answer).map_err(|fault| format!("the answer {} {fault}", excerpt(answer)))?;
+    let completion = text("completion")?;
+    // `samples.jsonl` has a list of accepted answers under a key of its own, since its `answer` is always a string.
+    let name =
+        if row.field("accepted")?.is_some_and(|cell| matches!(cell, Cell::List(_))) { "accepted" } else { "answer" };
+    let references = data::references(name, row.field(name)?.ok_or("it has no `answer`")?)?;
+    let grader = MathGrader::new(text("prompt").unwrap_or_default(), &references)?;
     let truncated = match row.field("truncated")? {
         None | Some(Cell::Null) => false,
         Some(Cell::Bool(truncated)) => *truncated,
         Some(_) => return Err("`truncated` must be true or false".to_owned()),
     };
-    Ok(reference.accepts(completion, text("prompt").is_ok_and(leaves_think_open), truncated))
+    Ok(grader.accepts(completion, truncated))
 }

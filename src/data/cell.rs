@@ -34,7 +34,7 @@ impl Cell {
         Ok(match json.as_bytes()[0] {
             b'n' => Self::Null,
             b't' | b'f' => Self::Bool(json == "true"),
-            b'"' => Self::Text(serde_json::from_str(json).map_err(explain)?),
+            b'"' => Self::Text(serde_json::Deserializer::from_str(json).deserialize_bytes(LossyText).map_err(explain)?),
             b'[' => {
                 let items: Vec<&RawValue> = serde_json::from_str(json).map_err(explain)?;
                 Self::List(items.into_iter().map(inner).collect::<Result<_, _>>()?)
@@ -143,6 +143,21 @@ impl Serialize for Cell {
             Self::List(items) => serializer.collect_seq(items),
             Self::Record(members) => serializer.collect_map(members.iter().map(|(name, cell)| (name, cell))),
         }
+    }
+}
+
+/// Reads a string that may hold half of a surrogate pair, as Python writes one that was cut inside an emoji.
+struct LossyText;
+
+impl Visitor<'_> for LossyText {
+    type Value = String;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a string")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+        Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 }
 

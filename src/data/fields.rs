@@ -17,6 +17,7 @@ const ANSWER_NAMES: [&str; 8] = [
     "target",
     "label",
 ];
+const MOST_NAMES_SHOWN: usize = 40;
 
 pub struct Field<'settings> {
     /// The recipe key that names it.
@@ -55,6 +56,27 @@ impl<'settings> Field<'settings> {
     }
 }
 
+/// The answers in the field `name`: one value, or a list of accepted ones, which may be padded with empty members.
+pub fn references(name: &str, cell: &Cell) -> Result<Vec<String>, String> {
+    if let Some(text) = cell.as_text() {
+        return Ok(vec![text.to_owned()]);
+    }
+    let Cell::List(members) = cell else {
+        let keys: Vec<_> = cell.members().iter().take(MOST_NAMES_SHOWN).map(|(key, _)| excerpt(key)).collect();
+        return Err(format!(
+            "`{name}` is a record with the keys {}. Name the one that holds the answer: data.answer_field = \"{name}.KEY\"",
+            keys.join(", ")
+        ));
+    };
+    let texts = members.iter().filter(|member| !member.is_blank()).map(|member| member.as_text().map(str::to_owned));
+    texts.collect::<Option<_>>().ok_or_else(|| {
+        format!(
+            "`{name}` is a list of accepted answers, so each member must be one string or number. Dots reach inside \
+             one, as in data.answer_field = \"{name}.0.KEY\""
+        )
+    })
+}
+
 /// A sentence that lists the first row's columns.
 pub fn list_columns(rows: &[Row]) -> String {
     fn collect(prefix: &str, record: &Cell, paths: &mut Vec<String>) {
@@ -67,6 +89,6 @@ pub fn list_columns(rows: &[Row]) -> String {
     }
     let mut paths = Vec::new();
     collect("", &rows[0].cells, &mut paths);
-    paths.truncate(40);
+    paths.truncate(MOST_NAMES_SHOWN);
     format!("The columns are {}.", paths.join(", "))
 }

@@ -1,5 +1,9 @@
 //! JSON Lines and JSON arrays. The content tells which, since people save both under either extension.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 use serde_json::value::RawValue;
 
 use super::cell::Cell;
@@ -7,6 +11,7 @@ use super::row::{LineCounter, Place, Row, check_size};
 use crate::console::excerpt;
 
 pub fn rows(text: &str) -> Result<Vec<Row>, String> {
+    let text = &*without_python_floats(text);
     let mut rows = Vec::new();
     let mut lines = LineCounter::new(text);
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
@@ -26,6 +31,22 @@ pub fn rows(text: &str) -> Result<Vec<Row>, String> {
             rows.push(row(value, place)?);
         }
     }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become `null`, as they do from Parquet.
+fn without_python_floats(text: &str) -> Cow<'_, str> {
+    // Strings are matched only to be passed over.
+    static STRING_OR_FLOAT: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).expect("the pattern is valid"));
+    if !text.contains("NaN") && !text.contains("Infinity") {
+        return text.into();
+    }
+    STRING_OR_FLOAT.replace_all(
+        text,
+        |found: &Captures<'_>| {
+            if found[0].starts_with('"') { found[0].to_owned() } else { "null".to_owned() }
+        },
+    )
 }
 
 fn row(json: &RawValue, place: Place) -> Result<Row, String> {

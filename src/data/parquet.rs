@@ -4,6 +4,7 @@ use std::fs::File;
 use std::panic;
 use std::path::Path;
 
+use parquet::basic::Compression;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
@@ -30,6 +31,12 @@ fn read(file: File) -> Result<Vec<Row>, String> {
     let columns = reader.metadata().file_metadata().schema_descr().columns();
     if let Some(column) = columns.iter().find(|column| column.path().parts().len() > 2 * MAX_NESTING) {
         return Err(format!("column {:?} is nested more than {MAX_NESTING} levels deep", column.path().parts()[0]));
+    }
+    let mut chunks = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
+    if chunks.any(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)) {
+        return Err("its compression, Brotli or LZO, is not supported. Save it again with Snappy, as in \
+                    pandas.read_parquet(FILE).to_parquet(NEW_FILE)"
+            .to_owned());
     }
     let rows = reader.get_row_iter(None).map_err(unreadable)?.enumerate().map(|(index, row)| {
         let (place, mut bytes) = (Place::Row(index + 1), 0);

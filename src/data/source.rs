@@ -38,9 +38,26 @@ pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows>
         Some("jsonl" | "ndjson" | "json") => read_json(&path()?).map(plain),
         Some("csv" | "tsv" | "txt") => read_text(&path()?).and_then(|text| table::rows(&text, header_fit)),
         Some("parquet") => parquet::rows(&path()?).map(plain),
-        _ => Err("name one file that ends in .jsonl, .json, .parquet, .csv or .tsv".to_owned()),
+        other => Err(unknown_format(Path::new(source), other.unwrap_or_default())),
     }
     .map_err(named)
+}
+
+fn unknown_format(path: &Path, extension: &str) -> String {
+    let saved_by_datasets = ["state.json", "dataset_dict.json"].iter().any(|file| path.join(file).exists());
+    let cure = match extension {
+        _ if saved_by_datasets => {
+            ". Convert a split with datasets.load_from_disk(ITS_FOLDER).to_parquet(\"train.parquet\")"
+        }
+        "arrow" | "feather" | "ipc" => {
+            ". Convert an Arrow file with datasets.Dataset.from_file(FILE).to_parquet(\"train.parquet\"), or, if it is \
+             in the Feather form, with pandas.read_feather(FILE).to_parquet(\"train.parquet\")"
+        }
+        "gz" | "zst" | "bz2" | "xz" | "zip" => ". Unpack this one first",
+        "xlsx" | "xls" | "ods" => ". Save the sheet as CSV in UTF-8",
+        _ => "",
+    };
+    format!("name one file that ends in .jsonl, .json, .parquet, .csv or .tsv{cure}")
 }
 
 pub fn read_json(path: &Path) -> Result<Vec<Row>, String> {

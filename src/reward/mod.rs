@@ -1,6 +1,7 @@
 //! What an answer is worth.
 
 mod command;
+mod grader;
 mod math;
 mod settings;
 #[cfg(test)]
@@ -9,10 +10,10 @@ mod tests;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use regex::Regex;
 
-pub use math::{Reference, leaves_think_open};
+pub use grader::MathGrader;
 pub use settings::{RewardKind, RewardSettings};
 
 use crate::data::{Needs, Problem};
@@ -35,10 +36,7 @@ pub struct Attempt<'step> {
 /// What these rewards need of each data row.
 pub fn needs(rewards: &[RewardSettings]) -> Needs {
     let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
-    Needs {
-        reference: uses(RewardKind::Math).then_some(|text| Reference::read(text).map(drop)),
-        row: uses(RewardKind::Command),
-    }
+    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row: uses(RewardKind::Command) }
 }
 
 pub struct Rewards {
@@ -127,15 +125,11 @@ impl Scorer {
 
 fn math_rewards(attempts: &[Attempt]) -> Result<Vec<f64>> {
     let mut rewards = Vec::with_capacity(attempts.len());
-    // A problem's attempts stand together, so its reference is read once for them all.
+    // A problem's attempts stand together, so its references are read once for them all.
     for group in attempts.chunk_by(|first, second| std::ptr::eq(first.problem, second.problem)) {
         let problem = group[0].problem;
-        let text = problem.answer.as_deref().context("the math reward needs a reference answer")?;
-        let reference = Reference::read(text).map_err(|fault| anyhow!("a reference answer {fault}"))?;
-        let thinking = leaves_think_open(&problem.prompt);
-        for attempt in group {
-            rewards.push(f64::from(reference.accepts(attempt.completion, thinking, attempt.truncated)));
-        }
+        let grader = MathGrader::new(&problem.prompt, problem.references()).map_err(|fault| anyhow!(fault))?;
+        rewards.extend(group.iter().map(|attempt| f64::from(grader.accepts(attempt.completion, attempt.truncated))));
     }
     Ok(rewards)
 }

@@ -45,6 +45,26 @@ fn each_reward_is_scored_on_its_own() {
 }
 
 #[test]
+fn any_accepted_answer_earns_the_math_reward() {
+    let (either, four) = (Problem { accepted: vec!["1/2".into(), "7".into()], ..problem() }, problem());
+    let cases = [(&either, "0.5"), (&either, "7"), (&either, "4"), (&either, "\\boxed{0.5, 7}"), (&four, "4")];
+    let attempts = cases.map(|(problem, completion)| attempt(problem, completion, 1));
+    assert_eq!(start(&[""], Path::new(".")).unwrap().score(&attempts).unwrap(), [[1.0, 1.0, 0.0, 0.0, 1.0]]);
+}
+
+#[test]
+fn an_answer_counts_only_after_the_thinking_in_either_spelling() {
+    for (open, close) in [("<think>", "</think>"), ("[THINK]", "[/THINK]")] {
+        let pays = |prompt: &str, completion: &str| {
+            MathGrader::new(prompt, &["4".to_owned()]).unwrap().accepts(completion, false)
+        };
+        assert!(pays(&format!("2+2\n{open}"), &format!("\\boxed{{5}}{close} 4")));
+        assert!(!pays(&format!("2+2\n{open}"), "\\boxed{4}"));
+        assert!(!pays("2+2", &format!("{open}\\boxed{{4}}")));
+    }
+}
+
+#[test]
 fn bad_settings_are_refused_by_key() {
     for (table, cause) in [
         ("kind = 'regex'", "needs reward.pattern"),

@@ -60,6 +60,7 @@ impl Logs {
                 prompt: &problems[group.problem].prompt,
                 completion: &sample.text,
                 answer: problems[group.problem].answer.as_deref(),
+                accepted: &problems[group.problem].accepted,
                 reward: sample.reward,
                 advantage: sample.advantage,
                 truncated: sample.answer.truncated,
@@ -105,6 +106,8 @@ struct SampleLine<'a> {
     prompt: &'a str,
     completion: &'a str,
     answer: Option<&'a str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    accepted: &'a [String],
     reward: f64,
     advantage: f64,
     truncated: bool,

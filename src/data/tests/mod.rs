@@ -1,18 +1,22 @@
+mod formats;
+mod prompts;
+mod references;
+
 use std::sync::LazyLock;
 
 use serde_json::json;
 
 use super::*;
 use crate::error::BadInput;
-use crate::reward::Reference;
+use crate::reward::MathGrader;
 use crate::tiny_model::{BOS, TinyModel};
 
-const MATH: Needs = Needs { reference: Some(|text| Reference::read(text).map(drop)), row: false };
+const MATH: Needs = Needs { reference: Some(MathGrader::check), row: false };
 const CLEAN: &str = r#"{"question": "One, and one?", "answer": "2"}
 {"question": "Say \"7\".\nThen stop.", "answer": "007"}
 "#;
-const MESSAGES: &[u8] = include_bytes!("../../tests/fixtures/messages.parquet");
-const TYPES: &[u8] = include_bytes!("../../tests/fixtures/types.parquet");
+const MESSAGES: &[u8] = include_bytes!("../../../tests/fixtures/messages.parquet");
+const TYPES: &[u8] = include_bytes!("../../../tests/fixtures/types.parquet");
 
 fn tokenizer_of(model: TinyModel) -> Tokenizer {
     let folder = tempfile::tempdir().unwrap();
@@ -111,7 +115,7 @@ fn doubtful_tables_are_refused_by_line() {
 #[test]
 fn broken_files_are_refused_by_name() {
     assert_refused("t.jsonl", format!("{CLEAN}\n{{\"question\": \"a\n"), "", "not valid JSON from line 4 on");
-    assert_refused("t.json", "[\n{\"answer\": NaN}]", "", r#"line 2 column 12, near "{\"answer\": NaN}]""#);
+    assert_refused("t.json", "[\n{\"answer\": None}]", "", r#"line 2 column 12, near "{\"answer\": None}]""#);
     assert_refused("t.json", "[1]", "", "row 1 is not a JSON object");
     assert_refused("t.xlsx", "", "", ".csv");
     assert_refused("t.parquet", &MESSAGES[..MESSAGES.len() / 2], "", "not a readable Parquet file");

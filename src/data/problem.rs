@@ -1,0 +1,34 @@
+//! A problem, as training and the rewards see it.
+
+use serde_json::value::RawValue;
+
+#[derive(Clone, Debug, Default)]
+pub struct Problem {
+    /// As the model sees it, chat template included.
+    pub prompt: String,
+    pub prompt_ids: Vec<u32>,
+    /// The reference answer as the data has it.
+    pub answer: Option<String>,
+    /// The members of `answer`, if it is a list of accepted answers and a `math` reward needs them.
+    pub accepted: Vec<String>,
+    /// The whole row, kept if a `command` reward needs it.
+    pub row: Option<Box<RawValue>>,
+}
+
+impl Problem {
+    /// The answers of which any one counts as right.
+    pub fn references(&self) -> &[String] {
+        if self.accepted.is_empty() { self.answer.as_slice() } else { &self.accepted }
+    }
+}
+
+/// What the rewards need of each row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// A reference answer that passes this check.
+    pub reference: Option<CheckReference>,
+    pub row: bool,
+}
+
+/// Its error finishes a sentence that starts with the text.
+pub type CheckReference = fn(&str) -> Result<(), String>;
