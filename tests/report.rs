@@ -65,7 +65,7 @@ fn each_fault_gets_its_own_advice() {
         ("rollout = { weights = 'q4_k', matched = false }", json!({"logprob_gap": 0.3}), "`rollout.matched = true`"),
         ("rollout.prompts = 64", json!({"eager_steps": 300}), "`rollout.max_graph_batch` to 512"),
         ("rollout.graphs = false", json!({"eager_steps": 300}), "`rollout.graphs = true`"),
-        ("", json!({"queued": true}), "`memory.kv_tokens`"),
+        ("memory.kv_tokens = 4096", json!({"queued": true}), "`memory.kv_tokens`"),
         ("", json!({"updates_skipped": 1}), "no finite gradient"),
         ("", json!({"reward_time_s": 0.5}), "in parallel"),
         ("", json!({"eval_time_s": 2.0}), "`eval.every`"),

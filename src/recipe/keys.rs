@@ -5,6 +5,7 @@ use serde::de::{self, DeserializeOwned, Visitor};
 use toml::{Table, Value};
 
 use super::settings::*;
+use super::suggest::suggest;
 use crate::backend::MemoryLimits;
 use crate::data::DataSettings;
 use crate::error::bad_input;
@@ -89,25 +90,16 @@ pub fn leaves(table: &mut Table) -> Vec<(String, &mut Value)> {
     found
 }
 
-/// Refuses a key that no recipe has, and names the nearest that one does.
+/// Refuses a key that no recipe has, and says what may have been meant.
 pub fn check_known(table: &mut Table) -> Result<()> {
     let (known, names) = (known(), Vec::from_iter(table.keys().cloned()));
     let without_index =
         |key: &str| key.split('.').filter(|part| part.parse::<usize>().is_err()).collect::<Vec<_>>().join(".");
     let mut keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
     match keys.find(|key| !known.contains(key)) {
-        Some(key) => Err(bad_input!("unknown key `{key}`; the nearest known key is `{}`", nearest(&key, &known))),
+        Some(key) => Err(bad_input!("unknown key `{key}`; {}", suggest(&key, &known))),
         None => Ok(()),
     }
-}
-
-/// The last part counts most, which also finds a key that stands in the wrong table.
-fn nearest<'a>(key: &str, known: &'a [String]) -> &'a str {
-    let key = key.to_lowercase().replace("learning_rate", "lr");
-    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
-    let alike = strsim::normalized_damerau_levenshtein;
-    let likeness = |other: &str| alike(&key, other) + 2.0 * alike(&last(&key), &last(other));
-    known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
 }
 
 /// Applies `key=value`, where the value is TOML or else a plain string.

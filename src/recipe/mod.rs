@@ -5,6 +5,7 @@ mod changes;
 mod keys;
 mod settings;
 mod source;
+mod suggest;
 #[cfg(test)]
 mod tests;
 mod validate;

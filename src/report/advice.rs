@@ -5,8 +5,7 @@ use serde::Serialize;
 use super::history::{History, column};
 use super::numbers::{Trend, mean, number, percent};
 use super::tables::{total, total_time};
-use crate::backend::KvFormat;
-use crate::run::{LARGE_GAP, gap_cure};
+use crate::run::{LARGE_GAP, gap_cure, pool_cure};
 
 const MANY_TRUNCATED: f64 = 0.2;
 const FEW_WITH_SIGNAL: f64 = 0.3;
@@ -52,9 +51,11 @@ fn truncation(run: &History) -> Option<Advice> {
     let limit = run.recipe.as_ref().map_or(String::new(), |recipe| format!(" from {}", recipe.rollout.max_tokens));
     let is_masked = run.recipe.as_ref().is_some_and(|recipe| recipe.loss.mask_truncated);
     let masking = if is_masked { "" } else { " `loss.mask_truncated = true` keeps such answers out of the loss." };
+    let may_think = run.recipe.as_ref().is_none_or(|recipe| recipe.data.chat && recipe.data.thinking != Some(false));
+    let thinking = if may_think { ", or set `data.thinking = false` for a model that thinks" } else { "" };
     advise(
         format!("{} of answers are truncated.", percent(share)),
-        format!("Raise `rollout.max_tokens`{limit}, or set `data.thinking = false` for a model that thinks.{masking}"),
+        format!("Raise `rollout.max_tokens`{limit}{thinking}.{masking}"),
     )
 }
 
@@ -125,12 +126,8 @@ fn eager_decode(run: &History) -> Option<Advice> {
 
 fn small_pool(run: &History) -> Option<Advice> {
     let share = lately(run, "queued").filter(|&share| share > NOTABLE_SHARE)?;
-    let is_int8 = run.recipe.as_ref().is_some_and(|recipe| recipe.rollout.kv == KvFormat::Int8);
-    let other_way = if is_int8 { "lower `rollout.max_tokens`" } else { "set `rollout.kv = \"int8\"`" };
-    advise(
-        format!("The KV pool is small: in {} of steps, answers waited for room.", percent(share)),
-        format!("Raise `memory.kv_tokens` or `memory.gib`, or {other_way}."),
-    )
+    let cure = run.recipe.as_ref().map_or("Lower `rollout.max_tokens`".into(), pool_cure);
+    advise(format!("The KV pool is small: in {} of steps, answers waited for room.", percent(share)), cure + ".")
 }
 
 /// A run of under a minute has no time worth saving.
@@ -149,7 +146,7 @@ fn slow_reward(run: &History) -> Option<Advice> {
 fn slow_evaluation(run: &History) -> Option<Advice> {
     advise(
         format!("Evaluation takes {} of the time.", costly_share(run, "eval_time_s")?),
-        "Raise `eval.every`, or set `eval.problems`.",
+        "Raise `eval.every`, or evaluate fewer problems with `eval.problems`.",
     )
 }
 

@@ -41,11 +41,10 @@ impl Advisor {
             ));
         }
         if first_time(batch.decoding.queued, &mut self.told_of_pool) {
-            warnings.push(
-                "the KV pool is too small for all answers at once, so some wait and the rollout is slower. Raise \
-                 `memory.kv_tokens` or `memory.gib`, or set `rollout.kv = \"int8\"`"
-                    .into(),
-            );
+            warnings.push(format!(
+                "the KV pool is too small for all answers at once, so some wait and the rollout is slower. {}",
+                pool_cure(recipe)
+            ));
         }
         warnings
     }
@@ -53,15 +52,7 @@ impl Advisor {
 
 fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
     const SHOWN_CHARACTERS: usize = 300;
-    let cause = if metrics.truncated >= 0.5 {
-        format!("{:.0}% of the answers were truncated: raise `rollout.max_tokens`", 100.0 * metrics.truncated)
-    } else if metrics.groups_all_right >= 0.5 {
-        "The model already solves these problems: use harder ones".into()
-    } else if metrics.groups_all_wrong >= 0.5 {
-        "No answer earns a reward: check that the prompt asks for what the reward reads, or use easier problems".into()
-    } else {
-        "A prompt's answers all score the same: check the reward, or raise `rollout.temperature`".into()
-    };
+    let cause = no_signal_cause(metrics);
     let sample = &batch.groups[0].samples[0];
     format!(
         "no signal for {STEPS_WITHOUT_SIGNAL} steps, so nothing is being learned. {cause}. One answer, with reward \
@@ -69,6 +60,34 @@ fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
         sample.reward,
         ending(&sample.text, SHOWN_CHARACTERS)
     )
+}
+
+fn no_signal_cause(metrics: &Metrics) -> String {
+    let truncated = 100.0 * metrics.truncated;
+    if metrics.groups_with_signal > 0.0 {
+        "`loss.mask_truncated` takes out every answer that has an advantage: raise `rollout.max_tokens`".into()
+    } else if metrics.groups_all_right >= 0.5 {
+        "The model already solves these problems: use harder ones".into()
+    } else if metrics.truncated >= 0.5 {
+        format!("{truncated:.0}% of the answers were truncated: raise `rollout.max_tokens`")
+    } else if metrics.groups_all_wrong >= 0.5 {
+        "No answer earns a reward: check that the prompt asks for what the reward reads, or use easier problems".into()
+    } else {
+        "A prompt's answers all score the same: check the reward, or raise `rollout.temperature`".into()
+    }
+}
+
+/// Names only what this recipe can still change.
+pub fn pool_cure(recipe: &Recipe) -> String {
+    let more_room = match (recipe.memory.kv_tokens, recipe.memory.gib) {
+        (Some(_), _) => "Raise `memory.kv_tokens`, or lower",
+        (None, Some(_)) => "Raise `memory.gib`, or lower",
+        (None, None) => "Lower",
+    };
+    // A pool of a set number of tokens holds no more of them in int8.
+    let int8_helps = recipe.rollout.kv == KvFormat::Native && recipe.memory.kv_tokens.is_none();
+    let smaller_tokens = if int8_helps { ", or set `rollout.kv = \"int8\"`" } else { "" };
+    format!("{more_room} `rollout.max_tokens`{smaller_tokens}")
 }
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {
@@ -81,5 +100,32 @@ pub fn gap_cure(recipe: &Recipe) -> &'static str {
         "`model.precision = \"fp16\"`, which rounds less"
     } else {
         "`rollout.temperature` higher, since a low one magnifies rounding"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recipe::Source;
+
+    #[test]
+    fn truncation_is_blamed_only_where_it_costs_the_signal() {
+        let cause = |groups_all_right, groups_with_signal| {
+            no_signal_cause(&Metrics { truncated: 1.0, groups_all_right, groups_with_signal, ..Metrics::default() })
+        };
+        assert!(cause(1.0, 0.0).contains("already solves"));
+        assert!(cause(0.0, 0.0).contains("100% of the answers were truncated"));
+        assert!(cause(0.5, 0.5).contains("`loss.mask_truncated`"));
+    }
+
+    #[test]
+    fn the_cure_for_a_small_pool_names_what_limits_it() {
+        let cure = |setting: &str| pool_cure(&Source::Defaults.load(&[setting.to_owned()]).unwrap());
+        assert_eq!(cure("rollout.kv=int8"), "Lower `rollout.max_tokens`");
+        assert_eq!(cure("memory.kv_tokens=4096"), "Raise `memory.kv_tokens`, or lower `rollout.max_tokens`");
+        assert_eq!(
+            cure("memory.gib=8"),
+            "Raise `memory.gib`, or lower `rollout.max_tokens`, or set `rollout.kv = \"int8\"`"
+        );
     }
 }

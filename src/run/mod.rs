@@ -12,7 +12,7 @@ mod start;
 mod store;
 mod summary;
 
-pub use advice::{LARGE_GAP, gap_cure};
+pub use advice::{LARGE_GAP, gap_cure, pool_cure};
 pub use export::{Trained, Which};
 pub use folder::RunFolder;
 pub use record::Record;

@@ -95,9 +95,11 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
     if bytes > limit {
         let [needed, fixed, limit] = [bytes, costs.fixed, limit].map(|bytes| bytes as f64 / GIB);
         let source = if setup.memory.gib.is_some() { "`memory.gib` allows" } else { "this machine has" };
+        let trains_all = setup.training.is_some() && setup.lora().is_none();
+        let smaller = if trains_all { "Set `lora.rank`, take" } else { "Take" };
         return Err(bad_input!(
             "the recipe needs about {needed:.2} GiB on the CPU, {fixed:.2} GiB of it for weights and optimizer, and \
-             {source} {limit:.2} GiB. Set `lora.rank`, take a smaller model, or lower `rollout.max_tokens`, \
+             {source} {limit:.2} GiB. {smaller} a smaller model, or lower `rollout.max_tokens`, \
              `memory.micro_batch_tokens` or `memory.kv_tokens`"
         ));
     }

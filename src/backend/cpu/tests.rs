@@ -335,6 +335,7 @@ fn the_plan_fits_the_limit_or_says_why_not() {
     assert!(refusal.is::<BadInput>() && refusal.to_string().contains("this machine has 8.00 GiB. Set `lora.rank`"));
 
     setup.training = Some(Training { lora: Some(LORA), ..Training::default() });
+    assert!(!on_machine(&setup, 1).unwrap_err().to_string().contains("lora"));
     setup.memory.gib = Some(9.5);
     assert!(on_machine(&setup, 64).unwrap().bytes.unwrap() <= 19 << 29);
 
