@@ -3,13 +3,13 @@
 pub mod common;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{fs, thread};
 
 use common::hub::{Mishap, NARROW_TOKEN, TOKEN, UNACCEPTED_TOKEN, etag};
 use common::{Hub, Outcome, Project, TinyModel};
@@ -36,6 +36,7 @@ impl Setup {
 
     fn of(model: &TinyModel) -> Self {
         let (project, hub) = (Project::new(model), Hub::start());
+        project.write("model/generation_config.json", "{}");
         let commit = hub.publish("org/tiny", &project.path("model"));
         let data_commit = hub.publish("datasets/org/rows", &project.path(""));
         Self { project, hub, commit, data_commit }
@@ -182,6 +183,18 @@ fn a_cached_commit_needs_no_hub_after_main_has_moved() {
 }
 
 #[test]
+fn unchanged_files_that_others_cached_move_along_with_main() {
+    let setup = Setup::new();
+    let other = DATA.replace("train.jsonl", "test.jsonl");
+    setup.check(&[&other]).succeeds();
+    setup.hub.publish("datasets/org/rows", &setup.project.path(""));
+    setup.check(&[DATA]).succeeds();
+    for data in [DATA, &other] {
+        Outcome::of(setup.command(&[data]).env("HF_HUB_OFFLINE", "1")).succeeds();
+    }
+}
+
+#[test]
 fn large_files_are_plain_downloads_whatever_is_said_of_xet() {
     for disabled in ["0", "1"] {
         let setup = Setup::new();
@@ -207,18 +220,22 @@ fn absolute_redirects_are_followed_and_the_token_stays_with_the_endpoint() {
 
 #[test]
 fn a_second_process_waits_for_the_first_and_says_why() {
-    let (setup, barrier) = (Setup::new(), Arc::new(Barrier::new(2)));
-    setup.hub.spoil("GET", STORED_WEIGHTS, 1, Mishap::Stall(barrier.clone()));
+    let (setup, gate) = (Setup::new(), Arc::new(Mutex::new(())));
+    let closed = gate.lock().unwrap();
+    setup.hub.spoil("GET", STORED_WEIGHTS, 1, Mishap::Stall(gate.clone()));
     let start = || setup.command(&[MODEL]).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut first = start();
-    barrier.wait();
+    while setup.weights_offsets().is_empty() {
+        assert_eq!(first.try_wait().unwrap(), None);
+        thread::sleep(Duration::from_millis(10));
+    }
     let mut second = start();
     let mut lines = BufReader::new(second.stderr.take().unwrap()).lines().map(Result::unwrap);
     let waited = lines.any(|line| line.contains("another process, which is downloading model.safetensors"));
-    barrier.wait();
+    drop(closed);
     let codes = [first.wait().unwrap().code(), second.wait().unwrap().code()];
     assert_eq!((waited, codes), (true, [Some(0); 2]));
-    assert_eq!(setup.weights_offsets(), [0]);
+    assert!(setup.weights_offsets().is_empty(), "the second process downloads nothing");
 }
 
 #[test]
@@ -358,7 +375,7 @@ fn a_silent_hub_leaves_the_cache() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut command = setup.command(&[MODEL]);
     command.env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap())).env("HF_HUB_ETAG_TIMEOUT", "1");
-    Outcome::of(&mut command).succeeds().says("the hub is unreachable (no answer for 1 s)");
+    Outcome::of(&mut command).succeeds().says("the hub is unreachable (127.0.0.1: no answer for 1 s)");
 }
 
 #[test]

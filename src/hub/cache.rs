@@ -43,9 +43,6 @@ impl Cache {
     }
 
     pub fn set_commit_of(&self, revision: &str, commit: &str) -> io::Result<()> {
-        if self.commit_of(revision).as_deref() == Some(commit) {
-            return Ok(());
-        }
         self.put(&self.folder.join("refs").join(revision), |path| {
             fs::write(path, commit)?;
             File::open(path)?.sync_all()
@@ -54,6 +51,22 @@ impl Cache {
 
     pub fn file(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit).join(file)
+    }
+
+    /// The names of the commit's cached files, as far as they can be read.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(self.file(commit, &folder)).into_iter().flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().display());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(name + "/");
+                } else {
+                    files.push(name);
+                }
+            }
+        }
+        files
     }
 
     pub fn is_absent(&self, commit: &str, file: &str, absence: Absence) -> bool {

@@ -133,11 +133,13 @@ impl Client {
         let limit = Some(timeout);
         let config = self.agent.configure_request(request);
         let request = config.timeout_resolve(limit).timeout_connect(limit).timeout_per_read(limit).build();
+        // A firewall may pass the hub and block the host that stores its large files.
+        let host = uri.host().unwrap_or_default();
         self.agent.run(request).map_err(|error| match error {
-            ureq::Error::Timeout(_) => Fault::Network(format!("no answer for {} s", timeout.as_secs())),
-            ureq::Error::Io(error) => Fault::Network(error.to_string()),
+            ureq::Error::Timeout(_) => Fault::Network(format!("{host}: no answer for {} s", timeout.as_secs())),
+            ureq::Error::Io(error) => Fault::Network(format!("{host}: {error}")),
             ureq::Error::Rustls(error) => Fault::Protocol(format!("{error}; SSL_CERT_FILE names the CA certificates")),
-            error => Fault::Network(error.to_string()),
+            error => Fault::Network(format!("{host}: {error}")),
         })
     }
 }

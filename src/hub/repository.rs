@@ -1,5 +1,6 @@
 //! Chooses a repository's commit, and gets that commit's files from the cache or else from the hub.
 
+use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
@@ -11,6 +12,9 @@ use super::name::{Kind, Name, is_commit};
 use super::{Fetched, environment};
 use crate::console;
 use crate::error::bad_input;
+
+/// Each costs a request, and a data set may have thousands of files.
+const MAX_FILES_CARRIED: usize = 100;
 
 pub struct Repository {
     name: Name,
@@ -57,7 +61,7 @@ impl Repository {
         let newest = match answer {
             Ok(Metadata { commit, .. }) => gather_at(&commit, Some(client)).and_then(|fetched| {
                 // Last, so that the revision never leaves a whole snapshot for half of one.
-                self.cache.set_commit_of(revision, &commit).map_err(|error| self.failure(probe, error.into()))?;
+                self.move_revision(client, &commit).map_err(|error| self.failure(probe, error.into()))?;
                 Ok(fetched)
             }),
             Err(Fault::Status(status)) if is_absence(&status) && status.error.is_some() => {
@@ -76,6 +80,26 @@ impl Repository {
             }
             (newest, _) => newest,
         }
+    }
+
+    /// Takes along the unchanged files that others cached, which they would otherwise miss offline.
+    fn move_revision(&self, client: &Client, commit: &str) -> io::Result<()> {
+        let Self { name, cache, .. } = self;
+        let earlier = cache.commit_of(&name.revision);
+        if earlier.as_deref() == Some(commit) {
+            return Ok(());
+        }
+        let files = earlier.map(|earlier| cache.files(&earlier)).unwrap_or_default();
+        for file in files.iter().filter(|file| !cache.file(commit, file).is_file()).take(MAX_FILES_CARRIED) {
+            match client.metadata(&name.url_path(commit, file)) {
+                Ok(Metadata { etag, .. }) if cache.blob(&etag).is_file() => cache.link(commit, file, &etag)?,
+                Ok(_) => {}
+                Err(Fault::Status(status)) if is_absence(&status) => {}
+                // The revision stays where it is until a start on which the hub answers.
+                Err(_) => return Ok(()),
+            }
+        }
+        cache.set_commit_of(&name.revision, commit)
     }
 
     fn metadata(&self, client: &Client, revision: &str, file: &str) -> Result<Metadata, Fault> {

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{env, fs, thread};
 
@@ -51,8 +51,8 @@ pub enum Mishap {
     /// The body has the right length, and one wrong byte.
     Corrupt,
     IgnoreRange,
-    /// The body waits while the test passes the barrier twice.
-    Stall(Arc<Barrier>),
+    /// The answer waits while the test holds this lock.
+    Stall(Arc<Mutex<()>>),
 }
 
 #[derive(Default)]
@@ -175,10 +175,7 @@ fn serve(mut stream: TcpStream, to_storage: bool, state: &Mutex<State>) {
     match mishap {
         Some(Mishap::Cut(percent)) => reply.body.truncate(length * percent / 100),
         Some(Mishap::Corrupt) => reply.body[length - 1] ^= 1,
-        Some(Mishap::Stall(barrier)) => {
-            barrier.wait();
-            barrier.wait();
-        }
+        Some(Mishap::Stall(gate)) => drop(gate.lock()),
         _ => {}
     }
     let headers: String = reply.headers.iter().map(|header| format!("{header}\r\n")).collect();
