@@ -67,6 +67,9 @@ pub struct FoldedStream {
 }
 
 impl FoldedStream {
+    /// `weighted` is stored times this, which keeps a stream that is not yet normalised within fp16's range.
+    pub const SCALE: f32 = 1.0 / 16.0;
+
     pub fn carve(carver: &mut Carver, elements: usize) -> Self {
         Self { residual: carver.take(elements), weighted: carver.take(elements), squares: carver.take(elements / 64) }
     }
@@ -125,6 +128,10 @@ impl Matmul {
     /// Starts compiling the kernel for this many tokens.
     pub fn prepare(&self, shape: MatrixShape, tokens: usize) -> (Tiling, Rc<Kernel>) {
         let tiling = Tiling::choose(shape, tokens, self.compiler.target);
+        (tiling, self.kernel(shape, tiling))
+    }
+
+    pub fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> Rc<Kernel> {
         let compile = || {
             // On Hopper, one warp drives the copy engine and another completes the input's norm.
             let helper_warps =
@@ -143,13 +150,26 @@ impl Matmul {
                 .define("STAGES", tiling.stages);
             Rc::new(self.compiler.kernel(&source, "matmul"))
         };
-        (tiling, self.chosen.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone())
+        self.chosen.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone()
     }
 
     pub fn run(
         &self,
         gpu: &Gpu,
         matrix: EngineMatrix,
+        tokens: usize,
+        stream: FoldedStream,
+        output: Output,
+        spill: Spill,
+    ) -> Result<()> {
+        let tiling = Tiling::choose(matrix.shape, tokens, self.compiler.target);
+        self.run_tiled(gpu, (matrix, tiling), tokens, stream, output, spill)
+    }
+
+    pub fn run_tiled(
+        &self,
+        gpu: &Gpu,
+        (matrix, tiling): (EngineMatrix, Tiling),
         tokens: usize,
         stream: FoldedStream,
         output: Output,
@@ -171,7 +191,7 @@ impl Matmul {
             }
             _ => unreachable!("a matrix is laid out for one epilogue"),
         };
-        let (tiling, kernel) = self.prepare(matrix.shape, tokens);
+        let kernel = self.kernel(matrix.shape, tiling);
         let blocks = [tiling.shares, tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
         let spilled = if tiling.shares > 1 && !self.compiler.target.hopper { blocks[1] * blocks[2] } else { 0 };
         let arguments = arguments![

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::super::ops::{DecodeRow, Sample, SampleBuffers, logits_stride};
 use super::*;
 use crate::backend::{Packed, Sampling, Scorer, SharedPrompt, contract};
-use crate::model::{Stored, TensorSpec};
+use crate::model::{Heads, Stored, TensorKind, TensorSpec};
 use crate::rollout::{self, Options, Request, Rollout};
 
 /// The longest is split between attention's blocks; the others end inside, at and after a page's edge.
@@ -55,7 +55,7 @@ fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
 }
 
 /// Logits here have a deviation near 1.3, and carry some tens of roundings.
-const BF16_GAP: f32 = 2.0 * BF16_ERROR as f32;
+const BF16_GAP: f32 = 2.0 * BF16_ERROR;
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -110,15 +110,25 @@ fn fp16_log_probs_match_the_cpu() {
     }
 }
 
-/// Two pairs of key channels that are 50 times the rest, with queries that make up for them, as in Qwen3.
-struct Outliers;
+/// Key channels that are far larger than the rest, with queries that make up for them. They come from the norms'
+/// weights where there are any, as in Qwen3, and otherwise from the projections and their biases. The cache balances
+/// the first kind away. The second it only spreads over the head, so its error grows with them.
+struct Outliers(Heads);
 
 impl WeightSource for Outliers {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        let mut values = WEIGHTS.tensor(spec)?.to_f32();
-        for (name, factor) in [("k_norm.weight", 50.0), ("q_norm.weight", 0.02)] {
-            if spec.name.ends_with(name) {
-                [50, 114, 61, 125].into_iter().for_each(|channel| values[channel] *= factor);
+        let (mut values, Heads { dim, qk_norm, .. }) = (WEIGHTS.tensor(spec)?.to_f32(), self.0);
+        let factor = match (spec.kind, qk_norm) {
+            (TensorKind::KeyNorm, _) => 50.0,
+            (TensorKind::QueryNorm, _) => 1.0 / 50.0,
+            (TensorKind::Key | TensorKind::KeyBias, false) => 20.0,
+            (TensorKind::Query | TensorKind::QueryBias, false) => 1.0 / 20.0,
+            _ => return Ok(stored(&values)),
+        };
+        // Two of RoPE's pairs in each head.
+        for (channel, row) in values.chunks_mut(spec.elements() / spec.shape[0]).enumerate() {
+            if [dim / 2 - 14, dim / 2 - 3].contains(&(channel % (dim / 2))) {
+                row.iter_mut().for_each(|value| *value *= factor);
             }
         }
         Ok(stored(&values))
@@ -128,8 +138,11 @@ impl WeightSource for Outliers {
 #[test]
 #[ignore = "needs a GPU"]
 fn an_int8_cache_adds_little_even_with_outlier_channels() {
+    let checks = Checks::default();
     for config in configs() {
-        assert!(gap(&Setup { kv: KvFormat::Int8, ..setup(config) }, &Outliers) < 1.5 * BF16_GAP);
+        let heads = config.heads();
+        let gap = gap(&Setup { kv: KvFormat::Int8, ..setup(config) }, &Outliers(heads));
+        checks.require(format!("{heads:?}: a gap of {gap}"), gap < 1.5 * BF16_GAP);
     }
 }
 

@@ -1,225 +1,218 @@
-//! The learner's kernels, each against candle and its autograd.
+//! The learner's small kernels, each against candle and its autograd.
 
-use candle_core::{D, Device as Host, Result, Tensor, Var};
+use candle_core::{Device as Host, Result, Var};
 
 use super::super::ops::{
-    Attended, Attention, LogSoftmax, Lookup, ResidualGradient, RmsNorm, Rope, Rotation, RowScores, SumRows, SwiGlu,
-    VectorGradient, logits_stride,
+    LogSoftmax, Lookup, ResidualGradient, RmsNorm, Rope, Rotation, RowScores, SumRows, SwiGlu, VectorGradient,
+    logits_stride,
 };
-use super::super::tiles::Tiles;
 use super::*;
-use crate::backend::{Packed, SharedPrompt};
-use crate::sequence::Sequence;
+use crate::model::{Heads, Rotary};
 
-const ROWS: usize = 1100;
+/// More than a backward kernel has blocks.
+const ROWS: usize = SumRows::MAX_ROWS + 76;
+/// Large enough that leaving it out would show.
+const NORM_EPS: f32 = 0.25;
 
-fn flat(tensor: &Tensor) -> Vec<f32> {
-    tensor.flatten_all().unwrap().to_vec1().unwrap()
-}
-
-/// A function's value, and its inputs' gradients when `slopes` is that of the value.
-fn differentiate<const N: usize>(
+/// A function's value, and its inputs' gradients when `d_out` is that of the value.
+pub fn differentiate<const N: usize>(
     inputs: [&[f32]; N],
-    slopes: &[f32],
+    d_out: &[f32],
     function: impl Fn([&Tensor; N]) -> Result<Tensor>,
 ) -> (Vec<f32>, [Vec<f32>; N]) {
     let inputs = inputs.map(|values| Var::new(values, &Host::Cpu).unwrap());
     let value = function(inputs.each_ref().map(Var::as_tensor)).unwrap().flatten_all().unwrap();
-    let gradients = (&value * Tensor::new(slopes, &Host::Cpu).unwrap()).unwrap().sum_all().unwrap().backward().unwrap();
+    let gradients = (&value * Tensor::new(d_out, &Host::Cpu).unwrap()).unwrap().sum_all().unwrap().backward().unwrap();
     (flat(&value), inputs.map(|input| gradients.get(&input).map(flat).unwrap_or_default()))
 }
 
 fn normalised(values: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    values.broadcast_div(&(values.sqr()?.mean_keepdim(D::Minus1)? + 1e-6)?.sqrt()?)?.broadcast_mul(weight)
+    let rms = (values.sqr()?.mean_keepdim(D::Minus1)? + f64::from(NORM_EPS))?.sqrt()?;
+    values.broadcast_div(&rms)?.broadcast_mul(weight)
 }
 
-fn log_softmax(scores: &Tensor) -> Result<Tensor> {
-    scores.broadcast_sub(&scores.exp()?.sum_keepdim(D::Minus1)?.log()?)
+fn sum(a: &[f32], b: &[f32]) -> Vec<f32> {
+    a.iter().zip(b).map(|(a, b)| a + b).collect()
 }
 
-fn vector_gradient(rig: &Rig, len: usize) -> VectorGradient {
-    VectorGradient { partials: rig.poisoned(SumRows::MAX_ROWS * len), total: Some(rig.gpu.allocate(len).unwrap()) }
+/// Starts at `earlier`, to which a backward pass must add.
+fn vector_gradient(rig: &Rig, earlier: &[f32]) -> VectorGradient {
+    VectorGradient { partials: rig.poisoned(SumRows::MAX_ROWS * earlier.len()), total: Some(rig.put(earlier)) }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn rms_norm() {
-    for (rig, config) in Rig::each().zip(configs()) {
-        let (norm, len) = (RmsNorm::new(&rig.compiler, &config), ROWS * config.hidden);
-        let (input, weight, slopes) = (noise(1, len, 3.0), noise(2, config.hidden, 1.0), noise(3, len, 1.0));
-        let (value, [by_input, by_weight]) = differentiate([&input, &weight], &slopes, |[input, weight]| {
-            normalised(&input.reshape((ROWS, ()))?, weight)
-        });
-        let (input, weight, normed) = (rig.put(&input), rig.put(&weight), rig.poisoned(len));
-        let stream = ResidualGradient { wide: rig.gpu.allocate(len).unwrap(), narrow: rig.poisoned(len) };
-        let gradient = vector_gradient(&rig, config.hidden);
-        norm.forward(&rig.gpu, input, weight, normed).unwrap();
-        norm.backward(&rig.gpu, input, weight, rig.put_narrow(&slopes), stream, gradient).unwrap();
-        assert_close("value", &rig.get_narrow(normed), &value, BF16_ERROR);
-        assert_close("input", &rig.get(stream.wide), &by_input, 1e-5);
-        assert_close("narrow", &rig.get_narrow(stream.narrow), &by_input, BF16_ERROR);
-        assert_close("weight", &rig.get(gradient.total.unwrap()), &by_weight, 1e-5);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn swiglu() {
-    let (input, slopes) = (noise(1, ROWS * 640, 2.0), noise(2, ROWS * 320, 1.0));
-    let (value, [by_input]) = differentiate([&input], &slopes, |[input]| {
-        let halves = input.reshape((ROWS, 640))?.chunk(2, 1)?;
-        halves[0].silu()? * &halves[1]
-    });
-    for rig in Rig::each() {
-        let (swiglu, gate_up, activated) =
-            (SwiGlu::new(&rig.compiler, 320), rig.put_narrow(&input), rig.poisoned(slopes.len()));
-        swiglu.forward(&rig.gpu, gate_up, activated).unwrap();
-        swiglu.backward(&rig.gpu, gate_up, rig.put_narrow(&slopes)).unwrap();
-        assert_close("value", &rig.get_narrow(activated), &value, BF16_ERROR);
-        assert_close("input", &rig.get_narrow(gate_up), &by_input, BF16_ERROR);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn lookup() {
-    let (ids, table, slopes) = (tokens(1, ROWS), noise(2, 203 * 192, 1.0), noise(3, ROWS * 192, 1.0));
-    let (value, [by_table]) = differentiate([&table], &slopes, |[table]| {
-        table.reshape((203, 192))?.index_select(&Tensor::new(&ids[..], &Host::Cpu)?, 0)
-    });
-    for rig in Rig::each() {
-        let (lookup, rows, gradient) =
-            (Lookup::new(&rig.compiler, 192, 1.0), rig.poisoned(slopes.len()), rig.gpu.allocate(table.len()).unwrap());
-        lookup.forward(&rig.gpu, rig.put_narrow(&table), rig.put(&ids), rows).unwrap();
-        lookup.backward(&rig.gpu, rig.put(&slopes), rig.put(&ids), rig.put(&Lookup::index(&ids)), gradient).unwrap();
-        assert_eq!(rig.get(rows), value);
-        assert_close("table", &rig.get(gradient), &by_table, 1e-6);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn log_softmax_and_its_slopes() {
-    for (rig, vocab) in Rig::each().zip([20_011, 128]) {
-        let (rows, stride, temperature) = (9, logits_stride(vocab), 0.7);
-        let (logits, targets) =
-            (noise(1, rows * stride, 3.0), tokens(2, rows).iter().map(|id| id % 128).collect::<Vec<_>>());
-        let all = |logits: &Tensor| log_softmax(&(logits.reshape((rows, stride))?.narrow(1, 0, vocab)? / temperature)?);
-        let scale = vec![temperature as f32 * LogSoftmax::SLOPE_SCALE; rows];
-        let (logprobs, [by_logits]) = differentiate([&logits], &scale, |[logits]| {
-            all(logits)?.gather(&Tensor::from_slice(&targets, (rows, 1), &Host::Cpu)?, 1)
-        });
-        let (entropies, _) =
-            differentiate([&logits], &scale, |[logits]| (all(logits)?.exp()? * all(logits)?)?.sum(1)?.neg());
-        let scores =
-            RowScores { targets: rig.put(&targets), logprobs: rig.poisoned(rows), entropies: rig.poisoned(rows) };
-        let (config, slopes) = (Config { vocab, ..configs()[0].clone() }, rig.gpu.allocate(logits.len()).unwrap());
-        LogSoftmax::new(&rig.compiler, &config)
-            .score(&rig.gpu, rig.put(&logits), temperature as f32, scores, Some(slopes))
-            .unwrap();
-        assert_close("log-probs", &rig.get(scores.logprobs), &logprobs, 1e-5);
-        assert_close("entropies", &rig.get(scores.entropies), &entropies, 1e-4);
-        assert_close("slopes", &rig.get_narrow(slopes), &by_logits, BF16_ERROR);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn rope() {
-    let rig = Rig::each().next().unwrap();
-    for config in configs() {
-        let (size, len, rotated) =
-            (config.heads().dim, ROWS * config.heads().qkv_width(), config.heads().query + config.heads().kv);
-        let vector_len = if config.heads().qk_norm { 2 * size } else { config.heads().qkv_width() };
-        let (input, vectors, slopes) = (noise(1, len, 1.0), noise(2, vector_len, 1.0), noise(3, len, 1.0));
-        let (positions, turns) = (tokens(4, ROWS), cos_sin(&config, 203));
-        let (value, [by_input, by_vectors]) = differentiate([&input, &vectors], &slopes, |[input, vectors]| {
-            let mut heads = input.reshape((ROWS, (), size))?;
-            if config.heads().qkv_bias {
-                heads = heads.broadcast_add(&vectors.reshape(((), size))?)?;
-            }
-            let mut turned = heads.narrow(1, 0, rotated)?;
-            if config.heads().qk_norm {
-                let which: Vec<u32> = (0..rotated).map(|head| u32::from(head >= config.heads().query)).collect();
-                turned = normalised(
-                    &turned,
-                    &vectors.reshape((2, size))?.index_select(&Tensor::new(which, &Host::Cpu)?, 0)?,
-                )?;
-            }
-            let turns = Tensor::from_slice(&turns, (203, 2, size), &Host::Cpu)?.narrow(1, 0, 1)?.contiguous()?;
-            let (turn, x) =
-                (turns.index_select(&Tensor::new(&positions[..], &Host::Cpu)?, 0)?.chunk(2, 2)?, turned.chunk(2, 2)?);
-            let first = (x[0].broadcast_mul(&turn[0])? - x[1].broadcast_mul(&turn[1])?)?;
-            let second = (x[1].broadcast_mul(&turn[0])? + x[0].broadcast_mul(&turn[1])?)?;
-            Tensor::cat(&[Tensor::cat(&[first, second], 2)?, heads.narrow(1, rotated, config.heads().kv)?], 1)
-        });
-        let (rope, positions) = (Rope::new(&rig.compiler, config.heads(), config.norm_eps), rig.put(&positions));
-        let rotation = Rotation { cos_sin: rig.put(&turns), vectors: rig.put(&vectors[..by_vectors.len()]) };
-        let (prepared, gradient, vector) =
-            (rig.poisoned(len), rig.put_narrow(&slopes), vector_gradient(&rig, by_vectors.len()));
-        rope.forward(&rig.gpu, rig.put(&input), positions, rotation, prepared).unwrap();
-        rope.backward(&rig.gpu, rig.put_narrow(&input), positions, rotation, gradient, vector).unwrap();
-        assert_close("value", &rig.get_narrow(prepared), &value, BF16_ERROR);
-        assert_close("input", &rig.get_narrow(gradient), &by_input, BF16_ERROR);
-        if !by_vectors.is_empty() {
-            assert_close("vectors", &rig.get(vector.total.unwrap()), &by_vectors, 1e-5);
+    let (checks, rigs) = (Checks::default(), Rig::each());
+    for config in configs().map(|config| Config { norm_eps: NORM_EPS, ..config }) {
+        let (hidden, len) = (config.hidden, ROWS * config.hidden);
+        let (input, weight, d_out) = (noise(1, len, 3.0), noise(2, hidden, 1.0), noise(3, len, 1.0));
+        let (value, [d_input, d_weight]) =
+            differentiate([&input, &weight], &d_out, |[input, weight]| normalised(&input.reshape((ROWS, ()))?, weight));
+        let earlier = noise(4, len, 0.3);
+        let (d_input, d_weight) = (sum(&d_input, &earlier), sum(&d_weight, &earlier));
+        for rig in &rigs {
+            let (norm, what) = (RmsNorm::new(&rig.compiler, &config), |name| format!("{name} of {hidden}, {rig}"));
+            let (input, weight, out) = (rig.put(&input), rig.put(&weight), rig.poisoned(len));
+            let d_residual = ResidualGradient { wide: rig.put(&earlier), narrow: rig.poisoned(len) };
+            let gradient = vector_gradient(rig, &earlier[..hidden]);
+            norm.forward(&rig.gpu, input, weight, out).unwrap();
+            norm.backward(&rig.gpu, input, weight, rig.put_half(&d_out), d_residual, gradient).unwrap();
+            checks.rounded(what("value"), &rig.get_half(out), &value, BF16_ROUNDING);
+            checks.rounded(what("d_input"), &rig.get(d_residual.wide), &d_input, F32_ROUNDING);
+            checks.rounded(what("d_input in 16 bits"), &rig.get_half(d_residual.narrow), &d_input, BF16_ROUNDING);
+            checks.rounded(what("d_weight"), &rig.get(gradient.total.unwrap()), &d_weight, F32_ROUNDING);
         }
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn attention() {
-    // Each token names its segment: answer 10 n + k attends to prompt n.
-    let (prompts, answers) = (
-        [vec![1; 131], vec![2; 1], vec![3; 65]],
-        [[11; 200].to_vec(), vec![12; 64], vec![21; 5], vec![31; 1]].map(|tokens| Sequence::of(&tokens)),
-    );
-    let groups = [(0, 0..2), (1, 2..3), (2, 3..4)]
-        .map(|(prompt, own)| SharedPrompt { prompt: &prompts[prompt], sequences: answers[own].iter().collect() });
-    let packed = Packed::new(&groups);
-    let tiles = Tiles::new(&packed.segments);
-    let segments = [&prompts[0][1..], &prompts[2][1..], &packed.targets].concat();
-    let rows = segments.len();
-    let visible = |query: usize, key: usize| {
-        segments[key] == segments[query] / 10 || segments[key] == segments[query] && key <= query
-    };
-    let mask: Vec<f32> = (0..rows * rows).map(|at| if visible(at / rows, at % rows) { 0.0 } else { -80.0 }).collect();
-    for config in configs() {
-        let (qkv, slopes) =
-            (noise(1, rows * config.heads().qkv_width(), 1.0), noise(2, rows * config.heads().q_width(), 1.0));
-        let (value, [by_qkv]) = differentiate([&qkv], &slopes, |[qkv]| {
-            let heads = qkv.reshape((rows, (), config.heads().dim))?.transpose(0, 1)?.contiguous()?;
-            let shared = |first: usize| {
-                let which = (0..config.heads().query)
-                    .map(|head| (first + head * config.heads().kv / config.heads().query) as u32);
-                heads.index_select(&Tensor::from_iter(which, &Host::Cpu)?, 0)
-            };
-            let scores = (heads.narrow(0, 0, config.heads().query)?.matmul(&shared(config.heads().query)?.t()?)?
-                / (config.heads().dim as f64).sqrt())?;
-            let weights =
-                log_softmax(&scores.broadcast_add(&Tensor::from_slice(&mask, (rows, rows), &Host::Cpu)?)?)?.exp()?;
-            weights.matmul(&shared(config.heads().query + config.heads().kv)?)?.transpose(0, 1)
+fn swiglu() {
+    const WIDTH: usize = 320;
+    let (input, d_out) = (noise(1, ROWS * 2 * WIDTH, 2.0), noise(2, ROWS * WIDTH, 1.0));
+    let (value, [d_input]) = differentiate([&input], &d_out, |[input]| {
+        let halves = input.reshape((ROWS, 2 * WIDTH))?.chunk(2, 1)?;
+        halves[0].silu()? * &halves[1]
+    });
+    let checks = Checks::default();
+    for rig in Rig::each() {
+        let swiglu = SwiGlu::new(&rig.compiler, WIDTH);
+        let (gate_up, out) = (rig.put_half(&input), rig.poisoned(d_out.len()));
+        swiglu.forward(&rig.gpu, gate_up, out).unwrap();
+        swiglu.backward(&rig.gpu, gate_up, rig.put_half(&d_out)).unwrap();
+        checks.rounded(format!("value, {rig}"), &rig.get_half(out), &value, BF16_ROUNDING);
+        checks.rounded(format!("d_input, {rig}"), &rig.get_half(gate_up), &d_input, BF16_ROUNDING);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lookup() {
+    let (checks, rigs) = (Checks::default(), Rig::each());
+    // The wider row takes a block more than one round.
+    for (hidden, multiplier) in [(192, 1.0), (4160, 12.0)] {
+        let (ids, table, d_out) = (tokens(1, ROWS), noise(2, 203 * hidden, 1.0), noise(3, ROWS * hidden, 1.0));
+        let (value, [d_table]) = differentiate([&table], &d_out, |[table]| {
+            table.reshape((203, hidden))?.index_select(&Tensor::new(&ids[..], &Host::Cpu)?, 0)? * f64::from(multiplier)
         });
-        for rig in Rig::each() {
-            let (attention, what) = (
-                Attention::new(&rig.compiler, config.heads()),
-                format!("{} heads, {:?}", config.heads().query, rig.compiler.target),
-            );
-            let pass = Attended {
-                rows,
-                query_tiles: rig.put(&tiles.queries),
-                qkv: rig.put_narrow(&qkv),
-                output: rig.poisoned(slopes.len()),
-                log_sums: rig.poisoned(rows * config.heads().query),
-            };
-            let (baselines, gradient) = (rig.poisoned(rows * config.heads().query), rig.poisoned(qkv.len()));
-            attention.forward(&rig.gpu, pass).unwrap();
-            attention
-                .backward(&rig.gpu, pass, rig.put(&tiles.keys), rig.put_narrow(&slopes), baselines, gradient)
-                .unwrap();
-            assert_close(&format!("value, {what}"), &rig.get_narrow(pass.output), &value, BF16_ERROR);
-            assert_close(&format!("qkv, {what}"), &rig.get_narrow(gradient), &by_qkv, BF16_ERROR);
+        let earlier = noise(4, table.len(), 1.0);
+        for rig in &rigs {
+            let lookup = Lookup::new(&rig.compiler, hidden, multiplier);
+            let (rows, gradient, index) = (rig.poisoned(d_out.len()), rig.put(&earlier), Lookup::index(&ids));
+            lookup.forward(&rig.gpu, rig.put_half(&table), rig.put(&ids), rows).unwrap();
+            lookup.backward(&rig.gpu, rig.put(&d_out), rig.put(&ids), rig.put(&index), gradient).unwrap();
+            checks.equal(format!("rows of {hidden}, {rig}"), &rig.get(rows), &value);
+            let expected = sum(&d_table, &earlier);
+            checks.rounded(format!("d_table of {hidden}, {rig}"), &rig.get(gradient), &expected, F32_ROUNDING);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn log_softmax_and_its_gradient() {
+    const TEMPERATURE: f32 = 0.7;
+    let (checks, rigs) = (Checks::default(), Rig::each());
+    for vocab in [20_011, 128] {
+        let (targets, stride) = ([0, 1, 8, 63, 64, 100, vocab as u32 - 1], logits_stride(vocab));
+        let logits = noise(1, targets.len() * stride, 3.0);
+        // In f64, as a long sum in f32 would cost the reference more than it costs the kernel.
+        let (mut logprobs, mut entropies, mut d_logits, mut arithmetic) = (vec![], vec![], vec![], vec![]);
+        for (row, target) in logits.chunks(stride).zip(targets) {
+            let scaled = || row[..vocab].iter().map(|&logit| f64::from(logit) / f64::from(TEMPERATURE));
+            let lse = scaled().map(f64::exp).sum::<f64>().ln();
+            let all: Vec<f64> = scaled().map(|logit| logit - lse).collect();
+            logprobs.push(all[target as usize] as f32);
+            entropies.push(-all.iter().map(|logprob| logprob.exp() * logprob).sum::<f64>() as f32);
+            for (token, logprob) in all.iter().enumerate() {
+                let (one_hot, probability) = (f32::from(token == target as usize), logprob.exp() as f32);
+                d_logits.push(LogSoftmax::SLOPE_SCALE * (one_hot - probability));
+                // The exponent's own error grows with the logits' range.
+                arithmetic.push(LogSoftmax::SLOPE_SCALE * F32_ARITHMETIC * (one_hot + 4.0 * probability));
+            }
+        }
+        for rig in &rigs {
+            let softmax = LogSoftmax::new(&rig.compiler, &Config { vocab, ..configs()[0].clone() });
+            let (rows, what) = (targets.len(), |name| format!("{name} among {vocab}, {rig}"));
+            let scores =
+                RowScores { targets: rig.put(&targets), logprobs: rig.poisoned(rows), entropies: rig.poisoned(rows) };
+            let gradient = rig.poisoned(logits.len());
+            softmax.score(&rig.gpu, rig.put(&logits), TEMPERATURE, scores, Some(gradient)).unwrap();
+            checks.rounded(what("log-probs"), &rig.get(scores.logprobs), &logprobs, F32_ROUNDING);
+            checks.rounded(what("entropies"), &rig.get(scores.entropies), &entropies, F32_ROUNDING);
+            let actual: Vec<f32> =
+                rig.get_half(gradient).chunks(stride).flat_map(|row| row[..vocab].to_vec()).collect();
+            checks
+                .within(what("d_logits"), &actual, &d_logits, |at| BF16_ROUNDING * d_logits[at].abs() + arithmetic[at]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn scale_rows() {
+    let (checks, config) = (Checks::default(), &configs()[1]);
+    let (matrix, factors) = (noise(1, ROWS * config.hidden, 1.0), noise(2, ROWS, 1.0));
+    let expected: Vec<f32> = (0..matrix.len()).map(|at| matrix[at] * factors[at / config.hidden]).collect();
+    for rig in Rig::each() {
+        let scaled = rig.put_half(&matrix);
+        LogSoftmax::new(&rig.compiler, config).scale_rows(&rig.gpu, scaled, rig.put(&factors)).unwrap();
+        checks.within(&rig, &rig.get_half(scaled), &expected, |at| BF16_ROUNDING * expected[at].abs());
+    }
+}
+
+/// Bias, q/k norm and RoPE. `cos_sin` is `[ROWS, 2, head_dim]`.
+fn prepare_heads(heads: Heads, projected: &Tensor, norms_or_bias: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
+    let mut all = projected.reshape((ROWS, (), heads.dim))?;
+    if heads.qkv_bias {
+        all = all.broadcast_add(&norms_or_bias.reshape(((), heads.dim))?)?;
+    }
+    let is_key = Tensor::from_iter((0..heads.query + heads.kv).map(|head| u32::from(head >= heads.query)), &Host::Cpu)?;
+    let mut rotated = all.narrow(1, 0, heads.query + heads.kv)?;
+    if heads.qk_norm {
+        rotated = normalised(&rotated, &norms_or_bias.reshape((2, heads.dim))?.index_select(&is_key, 0)?)?;
+    }
+    let (x, cos_sin) = (rotated.chunk(2, 2)?, cos_sin.index_select(&is_key, 1)?.chunk(2, 2)?);
+    let first = ((&x[0] * &cos_sin[0])? - (&x[1] * &cos_sin[1])?)?;
+    let second = ((&x[1] * &cos_sin[0])? + (&x[0] * &cos_sin[1])?)?;
+    Tensor::cat(&[Tensor::cat(&[first, second], 2)?, all.narrow(1, heads.query + heads.kv, heads.kv)?], 1)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rope() {
+    let (checks, rigs) = (Checks::default(), Rig::each());
+    for config in configs() {
+        let (heads, positions) = (config.heads(), tokens(4, ROWS));
+        // The queries' rows of the table then differ from the keys'.
+        let rotary = Rotary { query_scale: 1.25, ..config.layers[0].attention().unwrap().rotary };
+        let of_rows = rotary.cos_sin(heads.dim, positions.iter().map(|&position| position as usize));
+        let of_rows = Tensor::from_vec(of_rows, (ROWS, 2, heads.dim), &Host::Cpu).unwrap();
+        let len = ROWS * heads.qkv_width();
+        let (input, d_out) = (noise(1, len, 1.0), noise(3, len, 1.0));
+        let weights = noise(2, if heads.qk_norm { 2 * heads.dim } else { heads.qkv_width() }, 1.0);
+        let (value, [d_input, d_weights]) = differentiate([&input, &weights], &d_out, |[input, weights]| {
+            prepare_heads(heads, input, weights, &of_rows)
+        });
+        // Without a norm or a bias there are none.
+        let weights = &weights[..d_weights.len()];
+        for rig in &rigs {
+            let (rope, what) = (Rope::new(&rig.compiler, heads, NORM_EPS), |name| format!("{name}, {heads:?}, {rig}"));
+            let rotation = Rotation { cos_sin: rig.put(&rotary.cos_sin(heads.dim, 0..203)), vectors: rig.put(weights) };
+            let (positions, from_f32, from_half) = (rig.put(&positions), rig.poisoned(len), rig.poisoned(len));
+            rope.forward(&rig.gpu, rig.put(&input), positions, rotation, from_f32).unwrap();
+            rope.forward(&rig.gpu, rig.put_half(&input), positions, rotation, from_half).unwrap();
+            checks.rounded(what("from f32"), &rig.get_half(from_f32), &value, BF16_ROUNDING);
+            checks.rounded(what("from 16 bits"), &rig.get_half(from_half), &value, BF16_ROUNDING);
+
+            let (d_qkv, gradient) = (rig.put_half(&d_out), vector_gradient(rig, weights));
+            rope.backward(&rig.gpu, rig.put_half(&input), positions, rotation, d_qkv, gradient).unwrap();
+            checks.rounded(what("d_input"), &rig.get_half(d_qkv), &d_input, BF16_ROUNDING);
+            if !weights.is_empty() {
+                let actual = rig.get(gradient.total.unwrap());
+                checks.rounded(what("d_weights"), &actual, &sum(&d_weights, weights), F32_ROUNDING);
+            }
         }
     }
 }

@@ -82,39 +82,27 @@ fn matches_the_cpu(setup: &Setup) {
     // Two layers round some tens of times on the way to a gradient; fp16 keeps three more bits.
     let tolerance = if setup.precision == Precision::Fp16 { BF16_ERROR / 2.0 } else { 4.0 * BF16_ERROR };
     let expected = update(on_cpu(setup, &SmallBiases), setup);
+    let checks = Checks::default();
     for card in cards() {
-        let (actual, on) = (
-            update(on_gpu(&card, setup, &SmallBiases), setup),
-            format!("{:?}, {:?}", setup.config.family, card.target),
-        );
-        assert_close(&format!("log-probs, {on}"), &actual.before.logprobs, &expected.before.logprobs, tolerance / 8.0);
-        assert_close(
-            &format!("entropies, {on}"),
-            &actual.before.entropies,
-            &expected.before.entropies,
-            tolerance / 8.0,
-        );
+        let actual = update(on_gpu(&card, setup, &SmallBiases), setup);
+        let close = |what: &str, actual: &[f32], expected: &[f32], tolerance| {
+            let what = format!("{what}, {:?}, hopper {}", setup.config.family, card.target.hopper);
+            checks.close(what, actual, expected, tolerance);
+        };
+        close("log-probs", &actual.before.logprobs, &expected.before.logprobs, tolerance / 8.0);
+        close("entropies", &actual.before.entropies, &expected.before.entropies, tolerance / 8.0);
         for tensor in setup.trained_layout().tensors {
             for (part, (actual, expected)) in actual.state.iter().zip(&expected.state).enumerate().rev() {
-                let (what, range) = (format!("part {part} of {}, {on}", tensor.name), tensor.range());
-                assert_close(
-                    &what,
-                    &actual[range.clone()],
-                    &expected[range],
-                    if part == 2 { 2.0 * tolerance } else { tolerance },
-                );
+                let (what, range) = (format!("part {part} of {}", tensor.name), tensor.range());
+                let tolerance = if part == 2 { 2.0 * tolerance } else { tolerance };
+                close(&what, &actual[range.clone()], &expected[range], tolerance);
             }
         }
-        assert_close(&format!("norm, {on}"), &[actual.norm as f32], &[expected.norm as f32], tolerance / 4.0);
-        assert_close(
-            &format!("reference, {on}"),
-            &actual.reference.logprobs,
-            &expected.reference.logprobs,
-            tolerance / 8.0,
-        );
+        close("norm", &[actual.norm as f32], &[expected.norm as f32], tolerance / 4.0);
+        close("reference", &actual.reference.logprobs, &expected.reference.logprobs, tolerance / 8.0);
         // A quantizer turns the smallest difference in an update into a whole step of its grid.
         if setup.weights == Format::Native {
-            assert_close(&format!("updated, {on}"), &actual.after.logprobs, &expected.after.logprobs, tolerance / 4.0);
+            close("updated", &actual.after.logprobs, &expected.after.logprobs, tolerance / 4.0);
         }
         assert!(actual.after != actual.before);
     }

@@ -1,103 +1,263 @@
-use candle_core::{Device as Host, Tensor};
+//! The engine's matrix product, against the host's product with the very weights that the kernel multiplies by.
+//! weights.rs checks those against the CPU's quantizer.
+
+use std::collections::{HashMap, HashSet};
+
+use candle_core::Device as Host;
 
 use super::super::ops::{
-    EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Quantize, Spill, logits_stride,
+    EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Quantize, Spill, Tiling, logits_stride,
 };
+use super::tilings::{Case, H100, RTX_4090, distinct_cases};
 use super::*;
-use crate::quant;
 
-const BATCHES: [usize; 5] = [1, 13, 40, 256, 700];
+/// Large enough that leaving it out would show.
+const NORM_EPS: f32 = 0.25;
+const RESIDUAL_MULTIPLIER: f32 = 0.75;
+/// Outputs have room for this many more tokens, which must stay untouched.
+const GUARD_TOKENS: usize = 2;
 
-/// The matrix on the card, and the values that the CPU reads from the same format.
-fn load(rig: &Rig, shape: MatrixShape) -> (EngineMatrix, Vec<f32>) {
-    let mut values = noise(1, shape.rows * shape.columns, 0.05);
-    if shape.format == Format::Native {
-        return (EngineMatrix { shape, bytes: rig.put_narrow(&values).cast() }, values);
-    }
-    values[..shape.columns].fill(0.0);
-    values.iter_mut().step_by(997).for_each(|value| *value *= 8.3);
-    let (matrix, blocks) =
-        (EngineMatrix { shape, bytes: rig.poisoned(shape.bytes()) }, rig.poisoned(Quantize::block_bytes(shape)));
-    let quantizer = Quantize::new(&rig.compiler, shape.format);
-    quantizer.run(&rig.gpu, rig.put(&values), blocks, matrix).unwrap();
-    let expected = quant::quantize(shape.format, &values, shape.columns);
-    assert!(rig.get(blocks) == expected, "{shape:?}: the GPU's blocks differ from the CPU's");
-    let (unpacked, expected) = (rig.poisoned(values.len()), quant::dequantize(shape.format, &expected, shape.columns));
-    quantizer.dequantize(&rig.gpu, matrix, unpacked).unwrap();
-    assert_close(&format!("{shape:?} unpacked"), &rig.get_narrow(unpacked), &expected, BF16_ERROR);
-    (matrix, expected)
+/// A matrix and an input on the card, with their product.
+struct Problem {
+    matrix: EngineMatrix,
+    /// `[tokens, columns]`
+    input: Buffer<Half>,
+    /// `[tokens, rows]`, and for each the most that summing in f32 may cost.
+    products: Vec<f32>,
+    errors: Vec<f32>,
 }
 
-fn check(rig: &Rig, matmul: &Matmul, spill: Spill, shape: MatrixShape) {
-    let MatrixShape { rows, columns, epilogue, .. } = shape;
-    let (matrix, weights) = load(rig, shape);
-    let weights = Tensor::from_vec(weights, (rows, columns), &Host::Cpu).unwrap().t().unwrap();
-    let squares =
-        |values: &[f32]| values.chunks(64).map(|run| run.iter().map(|value| value * value).sum()).collect::<Vec<f32>>();
-    for tokens in BATCHES {
-        let what = format!("{shape:?} at {tokens} tokens, {:?}", rig.compiler.target);
-        let input = noise(2, tokens * columns, 1.0);
-        let products = Tensor::from_slice(&input, (tokens, columns), &Host::Cpu).unwrap().matmul(&weights).unwrap();
-        let products: Vec<Vec<f32>> = products.to_vec2().unwrap();
-        let run = |stream, output| matmul.run(&rig.gpu, matrix, tokens, stream, output, spill).unwrap();
-        if epilogue == Epilogue::Residual {
-            let (before, norm, len) = (noise(3, tokens * rows, 1.0), noise(4, rows, 1.0), tokens * rows);
-            let stream = FoldedStream {
-                residual: rig.put(&before),
-                weighted: rig.poisoned(len),
-                squares: rig.poisoned(len / 64),
-            };
-            run(stream, Output::Residual { input: rig.put_narrow(&input), next_norm: rig.put(&norm) });
-            let after: Vec<f32> =
-                products.iter().flatten().zip(before).map(|(product, before)| product + before).collect();
-            let weighted: Vec<f32> =
-                after.iter().zip(norm.iter().cycle()).map(|(value, norm)| value * norm / 16.0).collect();
-            assert_close(&what, &rig.get(stream.residual), &after, BF16_ERROR);
-            assert_close(&what, &rig.get_narrow(stream.weighted), &weighted, BF16_ERROR);
-            assert_close(&what, &rig.get(stream.squares), &squares(&after), BF16_ERROR);
-            continue;
-        }
-        let weighted: Vec<f32> = input.iter().map(|value| value / 16.0).collect();
-        let stream = FoldedStream {
-            residual: rig.put(&input),
-            weighted: rig.put_narrow(&weighted),
-            squares: rig.put(&squares(&input)),
-        };
-        let normed = products.iter().zip(input.chunks(columns)).map(|(products, input)| {
-            let root = (squares(input).iter().sum::<f32>() / columns as f32).sqrt();
-            products.iter().map(|product| product / root).collect::<Vec<f32>>()
-        });
-        if epilogue == Epilogue::SwiGlu {
-            let activated = rig.poisoned(tokens * rows / 2);
-            run(stream, Output::SwiGlu(activated));
-            let gated =
-                |row: Vec<f32>| (0..rows / 2).map(move |at| row[at] / (1.0 + (-row[at]).exp()) * row[rows / 2 + at]);
-            assert_close(&what, &rig.get_narrow(activated), &normed.flat_map(gated).collect::<Vec<_>>(), BF16_ERROR);
-        } else {
-            let sums = rig.poisoned(tokens * logits_stride(rows));
-            run(stream, Output::Accumulate(sums));
-            let sums: Vec<f32> =
-                rig.get(sums).chunks(logits_stride(rows)).flat_map(|row| row[..rows].to_vec()).collect();
-            assert_close(&what, &sums, &normed.flatten().collect::<Vec<_>>(), BF16_ERROR);
+struct Bench<'a> {
+    rig: &'a Rig,
+    checks: &'a Checks,
+    matmul: Matmul,
+    spill: Spill,
+    /// Every matrix and input is cut from these, as drawing each its own would take most of the time.
+    weights: Vec<f32>,
+    inputs: Vec<f32>,
+}
+
+impl<'a> Bench<'a> {
+    fn new(rig: &'a Rig, checks: &'a Checks) -> Self {
+        Self {
+            rig,
+            checks,
+            matmul: Matmul::new(&rig.compiler, NORM_EPS, RESIDUAL_MULTIPLIER),
+            spill: rig.gpu.carve(|carver| Spill::carve(carver, rig.compiler.target)).unwrap(),
+            weights: noise(1, 7 << 20, 0.05),
+            inputs: noise(2, 3 << 20, 1.0 / 16.0),
         }
     }
+
+    fn problem(&self, shape: MatrixShape, tokens: usize) -> Problem {
+        let MatrixShape { rows, columns, .. } = shape;
+        let (matrix, weights) = load_matrix(self.rig, shape, &self.weights[..rows * columns]);
+        let input = self.rig.put_half(&self.inputs[..tokens * columns]);
+        let inputs = Tensor::from_vec(self.rig.get_half(input), (tokens, columns), &Host::Cpu).unwrap();
+        let weights = Tensor::from_vec(weights, (rows, columns), &Host::Cpu).unwrap().t().unwrap();
+        let magnitudes = inputs.abs().unwrap().matmul(&weights.abs().unwrap()).unwrap();
+        // The tensor cores add 16 products at a time, and truncate, which costs two roundings.
+        let sum_error = 2.0 * F32_ROUNDING * (columns / 16) as f32;
+        Problem {
+            matrix,
+            input,
+            products: flat(&inputs.matmul(&weights).unwrap()),
+            errors: flat(&magnitudes).iter().map(|magnitude| sum_error * magnitude).collect(),
+        }
+    }
+
+    fn check(&self, problem: &Problem, tokens: usize, tiling: Tiling) {
+        let what = format!("{:?}, {tiling:?}, {tokens} tokens, {}", problem.matrix.shape, self.rig);
+        let run = |stream, output| {
+            self.matmul
+                .run_tiled(&self.rig.gpu, (problem.matrix, tiling), tokens, stream, output, self.spill)
+                .unwrap_or_else(|error| panic!("{what}: {error:#}"))
+        };
+        match problem.matrix.shape.epilogue {
+            Epilogue::Accumulate => self.check_store(&what, problem, tokens, run),
+            Epilogue::SwiGlu => self.check_swiglu(&what, problem, tokens, run),
+            Epilogue::Residual => self.check_residual(&what, problem, tokens, run),
+        }
+    }
+
+    /// A stream that feeds the input to a product, with the products and their errors once its norm is completed.
+    fn normalised(&self, problem: &Problem, tokens: usize) -> (FoldedStream, Vec<f32>, Vec<f32>) {
+        let MatrixShape { rows, columns, .. } = problem.matrix.shape;
+        // Each token has a root mean square of its own, so that another's factor shows.
+        let parts = columns / 64;
+        let squares: Vec<f32> = (0..tokens * parts).map(|at| (32 + 5 * (at / parts) + at % parts % 7) as f32).collect();
+        let factor = |squares: &[f32]| (squares.iter().sum::<f32>() / columns as f32 + NORM_EPS).sqrt().recip();
+        let factors: Vec<f32> = squares.chunks(parts).map(|squares| factor(squares) / FoldedStream::SCALE).collect();
+        let scaled = |values: &[f32]| (0..tokens * rows).map(|at| values[at] * factors[at / rows]).collect();
+        // These epilogues never touch the residual, so any memory of its size serves.
+        let residual = self.rig.gpu.allocate(tokens * columns).unwrap();
+        let stream = FoldedStream { residual, weighted: problem.input, squares: self.rig.put(&squares) };
+        (stream, scaled(&problem.products), scaled(&problem.errors))
+    }
+
+    fn check_store(&self, what: &str, problem: &Problem, tokens: usize, run: impl Fn(FoldedStream, Output)) {
+        let (rig, rows) = (self.rig, problem.matrix.shape.rows);
+        let (stream, expected, errors) = self.normalised(problem, tokens);
+        let stride = logits_stride(rows);
+        let output = rig.poisoned((tokens + GUARD_TOKENS) * stride);
+        run(stream, Output::Accumulate(output));
+        let padded = rig.get(output.first(tokens * stride));
+        let actual: Vec<f32> = padded.chunks(stride).flat_map(|row| &row[..rows]).copied().collect();
+        self.checks.within(what, &actual, &expected, |at| errors[at] + F32_ARITHMETIC * expected[at].abs());
+        self.checks.require(format!("{what}: wrote past its tokens"), rig.is_poisoned(output.skip(tokens * stride)));
+    }
+
+    fn check_swiglu(&self, what: &str, problem: &Problem, tokens: usize, run: impl Fn(FoldedStream, Output)) {
+        const STEEPEST_SILU: f32 = 1.1;
+        let (rig, width) = (self.rig, problem.matrix.shape.rows / 2);
+        let (stream, products, errors) = self.normalised(problem, tokens);
+        let output = rig.poisoned((tokens + GUARD_TOKENS) * width);
+        run(stream, Output::SwiGlu(output));
+        let gate_and_up = |at: usize| (at + at / width * width, at + at / width * width + width);
+        let silu = |gate: usize| products[gate] / (1.0 + (-products[gate]).exp());
+        let expected: Vec<f32> =
+            (0..tokens * width).map(gate_and_up).map(|(gate, up)| silu(gate) * products[up]).collect();
+        self.checks.within(what, &rig.get_half(output.first(tokens * width)), &expected, |at| {
+            let (gate, up) = gate_and_up(at);
+            let carried = STEEPEST_SILU * errors[gate] * products[up].abs() + silu(gate).abs() * errors[up];
+            carried + F32_ARITHMETIC * expected[at].abs() + half_rounding(rig.precision, expected[at])
+        });
+        self.checks.require(format!("{what}: wrote past its tokens"), rig.is_poisoned(output.skip(tokens * width)));
+    }
+
+    fn check_residual(&self, what: &str, problem: &Problem, tokens: usize, run: impl Fn(FoldedStream, Output)) {
+        let (rig, rows) = (self.rig, problem.matrix.shape.rows);
+        let (before, next_norm) = (&self.inputs[1..=tokens * rows], noise(4, rows, 1.0));
+        let stream = poisoned_stream(rig, (tokens + GUARD_TOKENS) * rows);
+        rig.gpu.upload(before, stream.residual).unwrap();
+        run(stream, Output::Residual { input: problem.input, next_norm: rig.put(&next_norm) });
+        let add = |(before, product)| before + product * RESIDUAL_MULTIPLIER;
+        let expected: Vec<f32> = before.iter().zip(&problem.products).map(add).collect();
+        let residual = rig.get(stream.residual.first(tokens * rows));
+        self.checks.within(what, &residual, &expected, |at| problem.errors[at] + F32_ARITHMETIC * expected[at].abs());
+        check_folded_norm(rig, self.checks, what, stream, tokens, &next_norm);
+    }
+}
+
+/// The matrix on the card, and the values that it then holds.
+pub fn load_matrix(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (EngineMatrix, Vec<f32>) {
+    if shape.format == Format::Native {
+        let halves = rig.put_half(values);
+        return (EngineMatrix { shape, bytes: halves.cast() }, rig.get_half(halves));
+    }
+    let matrix = EngineMatrix { shape, bytes: rig.poisoned(shape.bytes()) };
+    let (quantize, dequantized) = (Quantize::new(&rig.compiler, shape.format), rig.poisoned(values.len()));
+    quantize.run(&rig.gpu, rig.put(values), rig.poisoned(Quantize::block_bytes(shape)), matrix).unwrap();
+    quantize.dequantize(&rig.gpu, matrix, dequantized).unwrap();
+    (matrix, rig.get_half(dequantized))
+}
+
+pub fn poisoned_stream(rig: &Rig, len: usize) -> FoldedStream {
+    FoldedStream { residual: rig.poisoned(len), weighted: rig.poisoned(len), squares: rig.poisoned(len / 64) }
+}
+
+/// The rest of a `poisoned_stream` follows from the residual of its first tokens, and nothing after those is written.
+pub fn check_folded_norm(rig: &Rig, checks: &Checks, what: &str, stream: FoldedStream, tokens: usize, norm: &[f32]) {
+    let len = tokens * norm.len();
+    let residual = rig.get(stream.residual.first(len));
+    let weighted: Vec<f32> = (0..len).map(|at| residual[at] * norm[at % norm.len()] * FoldedStream::SCALE).collect();
+    checks.within(format!("{what}, weighted"), &rig.get_half(stream.weighted.first(len)), &weighted, |at| {
+        half_rounding(rig.precision, weighted[at]) + F32_ARITHMETIC * weighted[at].abs()
+    });
+    let squares: Vec<f32> = residual.chunks(64).map(|run| l2_norm(run).powi(2)).collect();
+    let actual = rig.get(stream.squares.first(len / 64));
+    checks.within(format!("{what}, squares"), &actual, &squares, |at| F32_ARITHMETIC * squares[at]);
+    let untouched = rig.is_poisoned(stream.residual.skip(len))
+        && rig.is_poisoned(stream.weighted.skip(len))
+        && rig.is_poisoned(stream.squares.skip(len / 64));
+    checks.require(format!("{what}: wrote past its tokens"), untouched);
+}
+
+/// A kernel depends on its matrix's columns but not on its rows, so a few blocks of rows stand for all.
+fn with_few_rows(shape: MatrixShape) -> MatrixShape {
+    let rows = match shape.epilogue {
+        // A vocabulary may end anywhere.
+        Epilogue::Accumulate => Tiling::ROWS + 27,
+        Epilogue::Residual | Epilogue::SwiGlu => 2 * Tiling::ROWS,
+    };
+    MatrixShape { rows, ..shape }
+}
+
+/// One whole tile of tokens, and a part of the next.
+fn tokens_for(tiling: Tiling) -> usize {
+    tiling.tokens + 5
+}
+
+fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case]) {
+    let bench = Bench::new(rig, checks);
+    let (mut shapes, mut tilings) = (Vec::new(), HashMap::<_, Vec<Tiling>>::new());
+    for case in cases {
+        let shape = with_few_rows(case.shape);
+        if !tilings.contains_key(&shape) {
+            shapes.push(shape);
+        }
+        tilings.entry(shape).or_default().push(case.tiling);
+    }
+    // All compile in the background, in the order of their use.
+    for &shape in &shapes {
+        if shape.format != Format::Native {
+            Quantize::new(&rig.compiler, shape.format);
+        }
+        tilings[&shape].iter().for_each(|&tiling| drop(bench.matmul.kernel(shape, tiling)));
+    }
+    for shape in shapes {
+        let problem = bench.problem(shape, tilings[&shape].iter().copied().map(tokens_for).max().unwrap());
+        tilings[&shape].iter().for_each(|&tiling| bench.check(&problem, tokens_for(tiling), tiling));
+    }
+}
+
+/// The Hopper path runs an H100's tilings, and the baseline a 4090's, which fit every card.
+fn cases_for(card: &Card) -> Vec<Case> {
+    distinct_cases(if card.target.hopper { H100 } else { RTX_4090 })
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_format_and_epilogue_matches_dequantize_then_multiply() {
-    for rig in Rig::each() {
-        let matmul = Matmul::new(&rig.compiler, 1e-6, 1.0);
-        let spill = rig.gpu.carve(|carver| Spill::carve(carver, rig.compiler.target)).unwrap();
-        let mut shapes = Vec::new();
-        for format in [Format::Native].into_iter().chain(Format::QUANTIZED) {
-            for (epilogue, rows) in
-                [(Epilogue::Accumulate, 2203), (Epilogue::Residual, 576), (Epilogue::SwiGlu, 2 * 1088)]
-            {
-                shapes.extend([576, 1024].map(|columns| MatrixShape { format, epilogue, rows, columns }));
-            }
+fn every_tiling_of_a_real_shape_matches_the_host() {
+    let checks = Checks::default();
+    std::thread::scope(|scope| {
+        for card in cards() {
+            let checks = &checks;
+            scope.spawn(move || check_cases(&Rig::new(&card, card.target, Precision::Bf16), checks, &cases_for(&card)));
         }
-        shapes.iter().for_each(|&shape| drop(BATCHES.map(|tokens| matmul.prepare(shape, tokens))));
-        shapes.into_iter().for_each(|shape| check(&rig, &matmul, spill, shape));
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_format_and_epilogue_matches_the_host_in_fp16() {
+    let checks = Checks::default();
+    for card in cards() {
+        let (mut cases, mut seen) = (cases_for(&card), HashSet::new());
+        cases.retain(|case| seen.insert((case.shape.format, case.shape.epilogue)));
+        check_cases(&Rig::new(&card, card.target, Precision::Fp16), &checks, &cases);
+    }
+}
+
+/// Qwen3-0.6B's layer, as the rule cuts it for the card at hand: many blocks, and whole tiles of tokens too.
+#[test]
+#[ignore = "needs a GPU"]
+fn whole_matrices_match_the_host() {
+    const BATCHES: [usize; 4] = [1, 40, 256, 700];
+    let shapes = [
+        (Format::Q4K, Epilogue::Accumulate, 4096, 1024),
+        (Format::Native, Epilogue::SwiGlu, 6144, 1024),
+        (Format::Q8K, Epilogue::Residual, 1024, 3072),
+    ]
+    .map(|(format, epilogue, rows, columns)| MatrixShape { format, epilogue, rows, columns });
+    let checks = Checks::default();
+    for rig in Rig::each() {
+        let bench = Bench::new(&rig, &checks);
+        for shape in shapes {
+            let tilings = BATCHES.map(|tokens| Tiling::choose(shape, tokens, rig.compiler.target));
+            tilings.into_iter().for_each(|tiling| drop(bench.matmul.kernel(shape, tiling)));
+            let problem = bench.problem(shape, BATCHES[BATCHES.len() - 1]);
+            BATCHES.into_iter().zip(tilings).for_each(|(tokens, tiling)| bench.check(&problem, tokens, tiling));
+        }
     }
 }

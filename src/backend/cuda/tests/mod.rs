@@ -1,19 +1,26 @@
 //! The GPU against the CPU back end. Tests that need a card are ignored, and fail without one.
 
+mod attention;
+mod checks;
 mod compile;
+mod decode_attention;
+mod embed;
 mod engine;
 mod kernels;
 mod learner;
 mod matmul;
 mod plan;
-mod teams;
+mod rig;
+mod sample;
+mod tilings;
+mod weights;
 
-use std::rc::Rc;
-
-use bytemuck::Pod;
+use candle_core::{D, Tensor};
 use half::bf16;
 
-use super::runtime::{Buffer, Card, Compiler, Gpu, Half};
+use self::checks::*;
+use self::rig::Rig;
+use super::runtime::{Buffer, Card, Half};
 use super::{Cuda, CudaBackend};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Device, KvFormat, MemoryLimits, Precision, Setup, Training, Workload};
@@ -21,8 +28,10 @@ use crate::model::{Config, Family, JsonFile, RandomWeights, Stored, StoredType, 
 use crate::quant::Format;
 use crate::random;
 
-/// bf16 keeps 8 bits, so one rounding costs at most 2^-9 of a value. This allows a few in a row.
-const BF16_ERROR: f64 = 1.0 / 128.0;
+/// Two roundings at their worst, or a few tens that are independent.
+const BF16_ERROR: f32 = 2.0 * BF16_ROUNDING;
+const FORMATS: [Format; 7] =
+    [Format::Native, Format::Q8K, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q3K, Format::Q2K];
 const WEIGHTS: RandomWeights = RandomWeights { seed: 7, deviation: 0.05 };
 
 /// The card with the baseline kernels and, on Hopper, with its own too.
@@ -40,10 +49,6 @@ fn config(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usize; 3]
         "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim,
     });
     Config::parse(&JsonFile::of(keys)).unwrap()
-}
-
-fn cos_sin(config: &Config, positions: usize) -> Vec<f32> {
-    config.layers[0].attention().unwrap().rotary.cos_sin(config.heads().dim, 0..positions)
 }
 
 /// Every family and head size, with 2, 7, 3 and 9 query heads to a KV head.
@@ -92,52 +97,16 @@ fn noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
     (0..len as u64).map(|index| bf16::from_f32(deviation * random::bell(random::draw(seed, index))).to_f32()).collect()
 }
 
-/// Compares by the norm of the difference over the norm of `expected`. NaN never passes.
-#[track_caller]
-fn assert_close(what: &str, actual: &[f32], expected: &[f32], tolerance: f64) {
-    assert_eq!(actual.len(), expected.len(), "{what}");
-    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-    let error = norm(&mut actual.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied());
-    assert!(error <= tolerance, "{what}: relative error {error:.2e}, over {tolerance:.2e}");
+fn flat(tensor: &Tensor) -> Vec<f32> {
+    tensor.flatten_all().unwrap().to_vec1().unwrap()
+}
+
+fn softmax(scores: &Tensor) -> candle_core::Result<Tensor> {
+    let weights = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+    weights.broadcast_div(&weights.sum_keepdim(D::Minus1)?)
 }
 
 fn mean_gap(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
-}
-
-/// A card for single kernels, in bf16.
-struct Rig {
-    gpu: Gpu,
-    compiler: Rc<Compiler>,
-}
-
-impl Rig {
-    fn each() -> impl Iterator<Item = Self> {
-        cards().into_iter().map(|card| Self {
-            gpu: Gpu::new(&card).unwrap(),
-            compiler: Rc::new(Compiler::new(card.target, Precision::Bf16).unwrap()),
-        })
-    }
-
-    fn put<T: Pod>(&self, values: &[T]) -> Buffer<T> {
-        self.gpu.upload(values, self.gpu.allocate(values.len()).unwrap()).unwrap()
-    }
-
-    fn put_narrow(&self, values: &[f32]) -> Buffer<Half> {
-        self.put(&values.iter().map(|&value| bf16::from_f32(value).to_bits()).collect::<Vec<_>>())
-    }
-
-    /// Full of NaN, so that an element that is never written shows.
-    fn poisoned<T>(&self, len: usize) -> Buffer<T> {
-        self.put(&vec![0xffu8; len * size_of::<T>()]).cast()
-    }
-
-    fn get<T: Pod>(&self, buffer: Buffer<T>) -> Vec<T> {
-        self.gpu.download(buffer).unwrap()
-    }
-
-    fn get_narrow(&self, buffer: Buffer<Half>) -> Vec<f32> {
-        self.get(buffer).into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect()
-    }
 }

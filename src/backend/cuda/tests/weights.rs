@@ -1,0 +1,161 @@
+//! The kernels that make and change weights. Conversion, merging and quantization must give the host's very bits.
+
+use super::super::ops::{AdamState, AdamW, Convert, EngineMatrix, Epilogue, LoraMerge, MatrixShape, Quantize};
+use super::*;
+use crate::backend::{AdamStep, Lora};
+use crate::model::merge_lora;
+use crate::quant;
+
+fn stored_type(precision: Precision) -> StoredType {
+    if precision == Precision::Bf16 { StoredType::Bf16 } else { StoredType::F16 }
+}
+
+/// Normal values that use all of f32's bits.
+fn fine_noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
+    (0..len as u64).map(|index| deviation * random::bell(random::draw(seed, index))).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rounding_to_16_bits_gives_the_hosts_bits() {
+    let mut values = fine_noise(1, 5000, 0.05);
+    values[..8].copy_from_slice(&[0.0, -0.0, 1.0, 1e-7, -3e-6, 7e4, f32::INFINITY, f32::NEG_INFINITY]);
+    let checks = Checks::default();
+    for rig in Rig::each_in_both_precisions() {
+        // The last place lies past 2^32, as in a model of 8B weights.
+        for place in [0, 12_345, (1 << 32) + 77] {
+            let halves = rig.poisoned(values.len() + 8);
+            Convert::new(&rig.compiler).narrow(&rig.gpu, rig.put(&values), place, halves).unwrap();
+            let expected = stored(&values).converted(stored_type(rig.precision), place).to_f32();
+            checks.same_bits(format!("at {place}, {rig}"), &rig.get_half(halves.first(values.len())), &expected);
+            checks.require(format!("wrote past the end, {rig}"), rig.is_poisoned(halves.skip(values.len())));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_16_bit_value_widens_exactly() {
+    let (checks, patterns) = (Checks::default(), (0..=u16::MAX).collect::<Vec<Half>>());
+    let canonical = |values: Vec<f32>| -> Vec<f32> {
+        values.into_iter().map(|value| if value.is_nan() { f32::NAN } else { value }).collect()
+    };
+    for rig in Rig::each_in_both_precisions() {
+        for file_precision in [Precision::Bf16, Precision::Fp16] {
+            let values = rig.poisoned(patterns.len());
+            Convert::new(&rig.compiler).widen(&rig.gpu, rig.put(&patterns), file_precision, values).unwrap();
+            let file = Stored { dtype: stored_type(file_precision), bytes: bytemuck::cast_slice(&patterns).into() };
+            let what = format!("from {file_precision:?}, {rig}");
+            checks.same_bits(what, &canonical(rig.get(values)), &canonical(file.to_f32()));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn merging_an_adapter_gives_the_hosts_bits() {
+    let checks = Checks::default();
+    for rig in Rig::each_in_both_precisions() {
+        for (rows, columns, rank) in [(192, 320, 16), (64, 448, 3), (128, 64, 1)] {
+            let (a, b) = (fine_noise(1, rank * columns, 0.3), fine_noise(2, rows * rank, 0.3));
+            let (base, merged) = (rig.put_half(&noise(3, rows * columns, 0.05)), rig.poisoned(rows * columns + 64));
+            let merge = LoraMerge::new(&rig.compiler, Lora { rank, alpha: 5.0 });
+            merge.run(&rig.gpu, base, rig.put(&a), rig.put(&b), merged).unwrap();
+            let (what, mut expected) = (format!("{rows} x {columns} at rank {rank}, {rig}"), rig.get_half(base));
+            merge_lora(&mut expected, &a, &b, rank, 5.0 / rank as f32);
+            checks.same_bits(&what, &rig.get(merged.first(expected.len())), &expected);
+            checks.require(format!("{what}: wrote past the end"), rig.is_poisoned(merged.skip(expected.len())));
+        }
+    }
+}
+
+/// ggml's blocks, and the 16-bit values that the engine then multiplies by.
+fn quantize_on_card(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+    let matrix = EngineMatrix { shape, bytes: rig.poisoned(shape.bytes()) };
+    let (blocks, dequantized) = (rig.poisoned(Quantize::block_bytes(shape)), rig.poisoned(values.len()));
+    let quantize = Quantize::new(&rig.compiler, shape.format);
+    quantize.run(&rig.gpu, rig.put(values), blocks, matrix).unwrap();
+    quantize.dequantize(&rig.gpu, matrix, dequantized).unwrap();
+    (rig.get(blocks), rig.get_half(dequantized))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn quantizing_gives_the_hosts_blocks_and_their_values() {
+    let (checks, rigs) = (Checks::default(), Rig::each_in_both_precisions());
+    for rig in &rigs {
+        Format::QUANTIZED.into_iter().for_each(|format| drop(Quantize::new(&rig.compiler, format)));
+    }
+    for format in Format::QUANTIZED {
+        // Rows that end inside a band and columns that end inside a block, then the gated order of rows.
+        for (epilogue, rows, columns) in [(Epilogue::Accumulate, 203, 576), (Epilogue::SwiGlu, 128, 1024)] {
+            let mut values = fine_noise(1, rows * columns, 0.05);
+            values[..columns].fill(0.0);
+            values.iter_mut().step_by(997).for_each(|value| *value *= 8.3);
+            let expected_blocks = quant::quantize(format, &values, columns);
+            let expected = quant::dequantize(format, &expected_blocks, columns);
+            let groups = || expected.chunks(columns).flat_map(|row| row.chunks(format.group()));
+            let reach: Vec<f32> = groups().flat_map(|group| vec![largest_magnitude(group); group.len()]).collect();
+            for rig in &rigs {
+                let shape = MatrixShape { format, epilogue, rows, columns };
+                let (what, (blocks, actual)) = (format!("{shape:?}, {rig}"), quantize_on_card(rig, shape, &values));
+                checks.equal(&what, &blocks, &expected_blocks);
+                // A weight is the rounded sum of a code times a rounded scale, and a rounded offset. With an offset,
+                // each of the two terms may be as large as the group's largest weight.
+                checks.within(&what, &actual, &expected, |at| {
+                    let terms = if format.has_min() { 2.0 * reach[at] } else { expected[at] };
+                    let rounding = |value| half_rounding(rig.precision, value);
+                    rounding(terms) + rounding(expected[at]) + F32_ARITHMETIC * reach[at]
+                });
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn adamw_follows_its_definition() {
+    const LEN: usize = 10_004;
+    const DECAYED: usize = 6_000;
+    let step = AdamStep { count: 3, lr: 0.01, betas: [0.9, 0.98], eps: 0.01, weight_decay: 0.5, gradient_scale: 0.7 };
+    let [weights, gradient, first_moment] = [1, 2, 3].map(|seed| fine_noise(seed, LEN, 0.1));
+    let second_moment: Vec<f32> = fine_noise(4, LEN, 0.1).iter().map(|root| root * root).collect();
+
+    let [beta1, beta2] = step.betas;
+    let mut expected = [const { Vec::new() }; 3];
+    for at in 0..LEN {
+        let gradient = step.gradient_scale * f64::from(gradient[at]);
+        let first = beta1 * f64::from(first_moment[at]) + (1.0 - beta1) * gradient;
+        let second = beta2 * f64::from(second_moment[at]) + (1.0 - beta2) * gradient * gradient;
+        let direction = first / (1.0 - beta1.powi(3)) / ((second / (1.0 - beta2.powi(3))).sqrt() + step.eps);
+        let decay = if at < DECAYED { step.weight_decay } else { 0.0 };
+        let weight = f64::from(weights[at]) * (1.0 - step.lr * decay) - step.lr * direction;
+        expected.iter_mut().zip([weight, first, second]).for_each(|(part, value)| part.push(value as f32));
+    }
+
+    let checks = Checks::default();
+    for rig in Rig::each() {
+        let parts = [&weights, &first_moment, &second_moment].map(|values| rig.put(values));
+        let state = AdamState { weights: parts[0], first_moment: parts[1], second_moment: parts[2], decayed: DECAYED };
+        AdamW::new(&rig.compiler).update(&rig.gpu, state, rig.put(&gradient), step).unwrap();
+        for (index, name) in ["weights", "first moment", "second moment"].into_iter().enumerate() {
+            checks.rounded(format!("{name}, {rig}"), &rig.get(parts[index]), &expected[index], F32_ROUNDING);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gradients_norm_counts_every_element() {
+    let checks = Checks::default();
+    for rig in Rig::each() {
+        // The longest has more elements than the most blocks take in one round.
+        for len in [4, 4100, (9 << 20) + 4] {
+            // Small integers have exact sums, so a single missing element shows.
+            let gradient: Vec<f32> = (0..len).map(|at| [1.0, -2.0, 3.0][at % 3]).collect();
+            let squares: f64 = gradient.iter().map(|&value| f64::from(value * value)).sum();
+            let norm = AdamW::new(&rig.compiler).norm(&rig.gpu, rig.put(&gradient), rig.poisoned(1 << 12)).unwrap();
+            checks.equal(format!("{len} elements, {rig}"), &[norm], &[squares.sqrt()]);
+        }
+    }
+}
