@@ -39,6 +39,29 @@ pub fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
     }
 }
 
+/// Unlike `exists`, it also holds for a link that leads nowhere.
+pub fn is_taken(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Creates the folder for `fill` to write into. If that fails at its first file, no new folder is left.
+pub fn fill_folder(path: &Path, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+    let is_new = !is_taken(path);
+    fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
+    let filled = fill();
+    if filled.is_err() && is_new {
+        let _ = fs::remove_dir(path);
+    }
+    filled
+}
+
+pub fn remove_file(path: &Path) -> Result<()> {
+    if !is_taken(path) {
+        return Ok(());
+    }
+    fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
+}
+
 pub fn remove_folder(path: &Path) -> Result<()> {
     if !path.exists() {
         return Ok(());

@@ -34,7 +34,12 @@ pub struct Inputs<'r> {
 
 impl<'r> Inputs<'r> {
     pub fn load(recipe: &'r Recipe, splits: Splits) -> Result<Self> {
-        if recipe.model.name.is_empty() {
+        Self::load_with(recipe, splits, None)
+    }
+
+    /// A `model` that is given stands in for the recipe's.
+    pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
+        if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
         } else if splits == Splits::Both && recipe.data.train.is_empty() {
             return Err(bad_input!("the recipe has no `data.train`: give it a file of problems to train on"));
@@ -43,8 +48,13 @@ impl<'r> Inputs<'r> {
         }
         let folder = recipe.reward_folder.as_deref().unwrap_or(Path::new("."));
         let mut rewards = Rewards::start(&recipe.reward, recipe.rollout.max_tokens, folder)?;
-        let fetched = hub::model_folder(&recipe.model.name)?;
-        let model = Model::open(&fetched.path)?;
+        let (model, revision) = match model {
+            Some(model) => (model, None),
+            None => {
+                let fetched = hub::model_folder(&recipe.model.name)?;
+                (Model::open(&fetched.path)?, fetched.revision)
+            }
+        };
 
         let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, reward::needs(&recipe.reward));
         let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
@@ -60,7 +70,7 @@ impl<'r> Inputs<'r> {
         if let Some(problem) = train.iter().chain(&eval).flat_map(|dataset| &dataset.problems).next() {
             rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
         }
-        Ok(Self { recipe, model, revision: fetched.revision, train, eval, rewards })
+        Ok(Self { recipe, model, revision, train, eval, rewards })
     }
 
     pub fn train_problems(&self) -> &[Problem] {

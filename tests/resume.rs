@@ -4,11 +4,11 @@
 pub mod common;
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use common::jobs::{checkpoints, copy_folder, job, logged_steps, resume, reward_that_ends, run_until, signal};
 use common::{Outcome, Project, TinyModel};
 use serde_json::Value;
 
@@ -27,44 +27,6 @@ const STATEFUL: [&str; 9] = [
 
 fn project() -> Project {
     Project::new(&TinyModel::qwen2())
-}
-
-/// The one command line of a job that gets requeued.
-fn job(project: &Project, out: &str, settings: &[&str]) -> Command {
-    let mut command = project.command(&["train", "--recipe", "recipe.toml", "--resume", "--out", out]);
-    command.args(settings.iter().flat_map(|setting| ["--set", setting]));
-    command
-}
-
-fn resume(project: &Project, out: &str, settings: &[&str]) -> Outcome {
-    Outcome::of(&mut job(project, out, settings))
-}
-
-/// Starts the command, and returns once it has printed a line with `text`, or has ended.
-fn run_until(mut command: Command, text: &str) -> Child {
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    for line in BufReader::new(child.stderr.as_mut().unwrap()).lines().map(Result::unwrap) {
-        assert!(!line.contains("damaged") && !line.starts_with("error"), "{line}");
-        if line.contains(text) {
-            break;
-        }
-    }
-    child
-}
-
-fn signal(child: &Child, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap().success());
-}
-
-fn checkpoints(project: &Project, run: &str) -> Vec<String> {
-    let entries = fs::read_dir(project.path(run).join("checkpoints")).unwrap();
-    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    names.sort();
-    names
-}
-
-fn logged_steps(project: &Project, run: &str) -> Vec<u64> {
-    project.json_lines(&format!("{run}/metrics.jsonl")).iter().map(|line| line["step"].as_u64().unwrap()).collect()
 }
 
 #[track_caller]
@@ -86,7 +48,7 @@ fn assert_same_run(project: &Project, one: &str, other: &str) {
     }
 }
 
-/// Kills at random moments within two steps of the start, which saves and evaluations fill too.
+/// Kills at random moments within two steps of the start, and at least a third of the time during a save.
 fn killed_runs_end_as_unbroken_ones(model: &TinyModel, device: &str, kills: u64, more: &[&str]) {
     let project = Project::new(model);
     let (device, steps) = (format!("device={device}"), format!("steps={}", 2 * kills + 2));
@@ -97,25 +59,39 @@ fn killed_runs_end_as_unbroken_ones(model: &TinyModel, device: &str, kills: u64,
     assert!(unbroken.wait().unwrap().success());
     let two_steps = start.elapsed().div_f64(kills as f64 + 1.0);
 
+    let finish_and_compare = || {
+        let trained = !resume(&project, "broken", &settings).succeeds().stderr.contains("already finished");
+        assert_same_run(&project, "unbroken", "broken");
+        // Only a save prunes, so a kill in the last one may leave one more checkpoint.
+        let (wanted, found) = (checkpoints(&project, "unbroken"), checkpoints(&project, "broken"));
+        assert!(if trained { found == wanted } else { wanted.iter().all(|name| found.contains(name)) }, "{found:?}");
+    };
+
+    let workspace = project.path("broken/checkpoints/.partial");
     let (mut killed, mut in_saves) = (0, 0);
-    for kill in 0..kills {
+    // On a busy machine a kill can miss its save, or the whole run, so this goes by the kills that land.
+    for attempt in 0..20 * kills {
+        if killed >= kills && in_saves >= kills / 3 {
+            break;
+        }
         let mut child = run_until(job(&project, "broken", &settings), "first rollout");
-        let workspace = project.path("broken/checkpoints/.partial");
-        let fraction = xxhash_rust::xxh3::xxh3_64(&kill.to_le_bytes()) as f64 / u64::MAX as f64;
+        let fraction = xxhash_rust::xxh3::xxh3_64(&attempt.to_le_bytes()) as f64 / u64::MAX as f64;
         std::thread::sleep(two_steps.mul_f64(fraction));
-        // Saves are short, so every third kill waits for one.
-        while kill % 3 == 2 && !workspace.exists() && child.try_wait().unwrap().is_none() {
+        // Saves are short, so a kill waits for one when they have had less than their share.
+        while in_saves < (killed + 1) / 3 && !workspace.exists() && child.try_wait().unwrap().is_none() {
             std::thread::sleep(Duration::from_micros(200));
         }
         child.kill().unwrap();
-        killed += u64::from(child.wait().unwrap().code().is_none());
-        in_saves += u64::from(workspace.exists());
+        if child.wait().unwrap().code().is_none() {
+            killed += 1;
+            in_saves += u64::from(workspace.exists());
+        } else {
+            finish_and_compare();
+            fs::remove_dir_all(project.path("broken")).unwrap();
+        }
     }
-    println!("{killed} kills, {in_saves} during a save, reaching step {:?}", logged_steps(&project, "broken").last());
-    assert!(killed > 0);
-    resume(&project, "broken", &settings).succeeds();
-    assert_same_run(&project, "unbroken", "broken");
-    assert_eq!(checkpoints(&project, "unbroken"), checkpoints(&project, "broken"));
+    assert!(killed >= kills && in_saves >= kills / 3, "{killed} kills, {in_saves} of them during a save");
+    finish_and_compare();
 }
 
 #[test]
@@ -258,30 +234,6 @@ fn a_signal_saves_the_last_whole_step_and_a_second_process_is_refused() {
     assert_same_run(&project, "unbroken", "run");
 }
 
-/// Rewards that alternate until `answers` have been scored, which includes the one tried at launch; then `ending`.
-fn reward_that_ends(project: &Project, answers: usize, ending: &str) -> &'static str {
-    let script = format!(
-        r#"n=0
-        while read -r line; do
-            n=$((n + 1)); [ $n -gt {answers} ] && {{ {ending}; }}
-            id=${{line#*:}}; echo "{{\"id\": ${{id%%,*}}, \"reward\": $((n % 2))}}"
-        done"#
-    );
-    project.write("reward.sh", script);
-    "reward=[{kind='command', command=['sh', 'reward.sh']}]"
-}
-
-#[test]
-fn a_second_signal_exits_at_once() {
-    let project = project();
-    let hangs = reward_that_ends(&project, 1 + 16, "echo hanging >&2; cat >/dev/null; exit");
-    let mut child = run_until(job(&project, "run", &[hangs]), "hanging");
-    // Stopped meanwhile, it has no time to save between the two.
-    ["STOP", "INT", "TERM", "CONT"].into_iter().for_each(|name| signal(&child, name));
-    assert!(matches!(child.wait().unwrap().code(), Some(130 | 143)));
-    assert!(!project.path("run/checkpoints/step-000001").exists());
-}
-
 #[test]
 fn a_signal_does_not_wait_for_a_slow_reward() {
     let project = project();
@@ -349,14 +301,6 @@ fn the_best_checkpoint_is_kept_beside_the_newest_across_restarts() {
     let exported = project.grpo(&["export", "run", "--step", "best", "--dtype", "f32", "--to", "best"]);
     assert!(exported.succeeds().stdout.contains("step 1 "));
     assert!(project.read("best/model.safetensors") == project.read("run/checkpoints/step-000001/weights.safetensors"));
-}
-
-fn copy_folder(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if from.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop).unwrap() }
-    }
 }
 
 /// Never regenerate this fixture: every release must resume what version 1 wrote.

@@ -215,7 +215,7 @@ fn nothing_of_the_users_is_overwritten() {
     project.grpo(&["export", "run", "--to", "model"]).is_refused("already holds a model");
     project.grpo(&["export", "run", "--to", "out", "--adapter"]).is_refused("needs a run with `[lora]`");
     project.grpo(&["export", "run", "--to", "out", "--step", "7"]).is_refused("it has [1]");
-    project.grpo(&["export", "model", "--to", "out"]).is_refused("not a run folder");
+    project.grpo(&["export", ".", "--to", "out"]).is_refused("not a run folder");
 }
 
 #[test]

@@ -8,23 +8,25 @@ use clap::{Args, ValueEnum};
 
 use crate::console;
 use crate::error::bad_input;
+use crate::files::is_taken;
 use crate::gguf;
-use crate::model::StoredType;
+use crate::model::{Layout, Model, ModelFiles, StoredType, WeightSource};
 use crate::quant::Format;
-use crate::run::{RunFolder, Trained, Which};
+use crate::run::{Finite, RunFolder, Trained, Which};
 
 const EXAMPLES: &str = "\
 Examples:
   grpo export runs/sums --to sums-model
   grpo export runs/sums --to sums.gguf --quant q4_k
   grpo export runs/sums --to best-model --step best --dtype f32
-  grpo export runs/lora --to my-adapter --adapter";
+  grpo export runs/lora --to my-adapter --adapter
+  grpo export some-model --to some-model.gguf --quant q8_k";
 
-/// Write a checkpoint as a Hugging Face folder, or as GGUF
+/// Write a checkpoint or a model as a Hugging Face folder, or as GGUF
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Export {
-    /// The run folder
+    /// A run folder, or a model folder
     run: PathBuf,
     /// The folder to write, or a file whose name ends in .gguf
     #[arg(long, value_name = "PATH")]
@@ -41,6 +43,9 @@ pub struct Export {
     /// Write a LoRA run's adapter alone, for peft
     #[arg(long)]
     adapter: bool,
+    /// Where a LoRA run's starting model is, if it has moved
+    #[arg(long, value_name = "DIR|ID")]
+    base: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -51,25 +56,42 @@ enum Dtype {
     F32,
 }
 
+impl From<Dtype> for StoredType {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::Bf16 => Self::Bf16,
+            Dtype::F16 => Self::F16,
+            Dtype::F32 => Self::F32,
+        }
+    }
+}
+
 impl Export {
     pub fn run(self) -> Result<()> {
-        let trained = Trained::open(RunFolder::at(&self.run), self.step)?;
-        let base = trained.open_base()?;
-        let dtype = match self.dtype {
-            Some(Dtype::Bf16) => StoredType::Bf16,
-            Some(Dtype::F16) => StoredType::F16,
-            Some(Dtype::F32) => StoredType::F32,
-            None if self.adapter => StoredType::F32,
-            None => trained.recipe.stored_type(),
+        let folder = RunFolder::at(&self.run);
+        let written = if folder.holds_run() {
+            self.export_run(folder)?
+        } else if self.run.join("config.json").exists() {
+            self.export_model()?
+        } else {
+            return Err(bad_input!(
+                "{} is not a run folder or a model folder: it has no run.json and no config.json",
+                self.run.display()
+            ));
         };
+        console::result(format!("Wrote {written} to {}", self.to.display()))
+    }
+
+    /// Returns what it wrote, in words.
+    fn export_run(&self, folder: RunFolder) -> Result<String> {
+        let mut trained = Trained::open(folder, self.step)?;
+        if let Some(base) = &self.base {
+            trained.set_base(base)?;
+        }
+        self.check_destination()?;
         let rollout = &trained.recipe.rollout;
         let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();
         let format = self.quant.unwrap_or(if keeps_the_runs_format { rollout.weights } else { Format::Native });
-        if self.is_gguf() {
-            self.check_file()?
-        } else {
-            self.check_folder()?
-        }
         if rollout.matched() && format != rollout.weights {
             console::warn(format!(
                 "this run trained the model as it runs in {0}, and in {format} it is another model. To deploy the \
@@ -77,17 +99,43 @@ impl Export {
                 rollout.weights
             ));
         }
+        if self.adapter {
+            trained.save_adapter(&self.to, self.dtype.map_or(StoredType::F32, StoredType::from))?;
+        } else {
+            let model = trained.open_model()?;
+            self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
+        }
+        Ok(format!("step {}", trained.step))
+    }
+
+    fn export_model(&self) -> Result<String> {
+        let shown = self.run.display();
+        if self.step.is_some() || self.adapter || self.base.is_some() {
+            return Err(bad_input!("--step, --adapter and --base need a run, and {shown} is a model folder"));
+        }
+        self.check_destination()?;
+        let model = Model::open(&self.run)?;
+        let stored_type = model.tensor(&Layout::model(&model.config).tensors[0])?.dtype;
+        self.write(&model, &model, self.quant.unwrap_or(Format::Native), stored_type)?;
+        Ok(shown.to_string())
+    }
+
+    fn write(&self, model: &Model, weights: &dyn WeightSource, format: Format, default_type: StoredType) -> Result<()> {
         if self.dtype.is_some() && format != Format::Native {
             console::warn(format!("--dtype has no effect with --quant {format}"));
         }
+        let dtype = self.dtype.map_or(default_type, StoredType::from);
+        let weights = Finite { weights, dtype };
         if self.is_gguf() {
-            gguf::write(&self.to, &base, &*trained.weights(&base)?, format, dtype)?.iter().for_each(console::note);
-        } else if self.adapter {
-            trained.save_adapter(&base, &self.to, dtype)?;
+            gguf::write(&self.to, model, &weights, format, dtype)?.iter().for_each(console::note);
+            Ok(())
         } else {
-            base.save_as(&self.to, dtype, &*trained.weights(&base)?)?;
+            model.save_as(&self.to, dtype, &weights)
         }
-        console::result(format!("Wrote step {} to {}", trained.step(), self.to.display()))
+    }
+
+    fn check_destination(&self) -> Result<()> {
+        if self.is_gguf() { self.check_file() } else { self.check_folder() }
     }
 
     fn is_gguf(&self) -> bool {
@@ -98,7 +146,7 @@ impl Export {
         let to = self.to.display();
         if self.adapter {
             Err(bad_input!("--adapter writes a folder for peft; without it, {to} gets the merged model"))
-        } else if self.to.exists() {
+        } else if is_taken(&self.to) {
             Err(bad_input!("{to} already exists: remove it, or choose another --to"))
         } else {
             let folder = self.to.parent().map_or(Ok(()), fs::create_dir_all);
@@ -108,15 +156,29 @@ impl Export {
 
     /// The folder might hold the only copy of another model, or of this run's starting weights.
     fn check_folder(&self) -> Result<()> {
-        let holds = |name: &str| self.to.join(name).exists();
+        let to = self.to.display();
         if self.quant.is_some_and(|format| format != Format::Native) {
-            Err(bad_input!("--quant needs a --to that ends in .gguf, not {}", self.to.display()))
-        } else if self.to.is_file() {
-            Err(bad_input!("{} is a file: give --to a folder", self.to.display()))
-        } else if holds("config.json") || holds("adapter_config.json") {
-            Err(bad_input!("{} already holds a model: remove it, or choose another --to", self.to.display()))
-        } else {
-            Ok(())
+            return Err(bad_input!("--quant needs a --to that ends in .gguf, not {to}"));
         }
+        if self.to.is_file() {
+            return Err(bad_input!("{to} is a file: give --to a folder"));
+        }
+        let mut names = fs::read_dir(&self.to).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        match names.find(|name| self.is_in_the_way(&name.to_string_lossy())) {
+            Some(name) => Err(bad_input!(
+                "{to} already holds a model, or part of one ({}): remove it, or choose another --to",
+                name.display()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the export would overwrite this file, or leave a loader to choose between two models.
+    fn is_in_the_way(&self, name: &str) -> bool {
+        let is_weights = name.ends_with(".safetensors")
+            || name.ends_with(".index.json")
+            || (name.ends_with(".bin") && name.contains("model"));
+        let is_config = name == "config.json" || name == "adapter_config.json";
+        is_weights || is_config || (!self.adapter && ModelFiles::known_names().any(|known| known == name))
     }
 }

@@ -35,7 +35,7 @@ pub struct Train {
     /// Continue from the newest sound checkpoint, or start if there is none
     #[arg(long)]
     resume: bool,
-    /// Resume even though the recipe, the data or the starting weights have changed
+    /// Resume even though the recipe, the data or the starting model have changed
     #[arg(long, requires = "resume")]
     allow_changes: bool,
 }

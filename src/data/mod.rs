@@ -43,6 +43,8 @@ pub struct Dataset {
     pub problems: Vec<Problem>,
     /// Covers what training sees of the problems, so the same rows saved another way keep their hash.
     pub hash: String,
+    /// The hub's commit, for a file from there.
+    pub revision: Option<String>,
     /// Rows left out for `data.max_prompt_tokens`.
     pub too_long: usize,
     /// What the user should hear, such as which rows were left out.
@@ -90,7 +92,7 @@ pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs:
     }
     warnings.extend(repeats::repeat_warning(source, &problems));
     warnings.extend(reader.warnings(&rows[0].cells));
-    Ok(Dataset { hash: hash(&problems), problems, too_long, warnings })
+    Ok(Dataset { hash: hash(&problems), revision: reader.revision, problems, too_long, warnings })
 }
 
 /// A fault that many rows share is given once.

@@ -29,6 +29,7 @@ pub struct RowReader<'run> {
     prompt: PromptSource<'run>,
     answer_field: Option<&'run str>,
     separator: Option<u8>,
+    pub revision: Option<String>,
 }
 
 impl<'run> RowReader<'run> {
@@ -49,7 +50,7 @@ impl<'run> RowReader<'run> {
             };
             for_prompt + usize::from(answer.is_among(columns))
         };
-        let Rows { mut rows, separator } = source::read(source, &header_fit)?;
+        let (Rows { mut rows, separator }, revision) = source::read(source, &header_fit)?;
         rows.retain(|row| !row.cells.is_blank());
         if rows.is_empty() {
             return Err(named("the file has no rows".to_owned()));
@@ -68,7 +69,7 @@ impl<'run> RowReader<'run> {
             Err(fault) if needs.reference.is_some() || answer.chosen => return Err(named(fault)),
             found => found.ok(),
         };
-        Ok((Self { settings, tokenizer, needs, prompt, answer_field, separator }, rows))
+        Ok((Self { settings, tokenizer, needs, prompt, answer_field, separator, revision }, rows))
     }
 
     /// `None` if the prompt is too long.

@@ -20,7 +20,8 @@ pub fn is_local(source: &str) -> bool {
 }
 
 /// `header_fit` counts the wanted columns in a row of names, to tell a table's header from the titles above it.
-pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows> {
+/// A file from the hub comes with its commit.
+pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<(Rows, Option<String>)> {
     let named = |fault: String| bad_input!("{source}: {fault}");
     let plain = |rows| Rows { rows, separator: None };
     if source.starts_with("builtin:") {
@@ -28,19 +29,25 @@ pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows>
             .iter()
             .find(|(name, _)| *name == source)
             .ok_or_else(|| named(format!("the built-in data are {} and {}", BUILTIN[0].0, BUILTIN[1].0)))?;
-        return json::rows(text).map(plain).map_err(named);
+        return Ok((json::rows(text).map(plain).map_err(named)?, None));
     }
     let extension = Path::new(source).extension().unwrap_or_default().to_ascii_lowercase();
-    let path = || {
-        Ok::<_, anyhow::Error>(if is_local(source) { PathBuf::from(source) } else { hub::dataset_file(source)?.path })
+    let mut revision = None;
+    let mut path = || -> Result<PathBuf> {
+        if is_local(source) {
+            return Ok(source.into());
+        }
+        let fetched = hub::dataset_file(source)?;
+        revision = fetched.revision;
+        Ok(fetched.path)
     };
-    match extension.to_str() {
+    let rows = match extension.to_str() {
         Some("jsonl" | "ndjson" | "json") => read_json(&path()?).map(plain),
         Some("csv" | "tsv" | "txt") => read_text(&path()?).and_then(|text| table::rows(&text, header_fit)),
         Some("parquet") => parquet::rows(&path()?).map(plain),
         other => Err(unknown_format(Path::new(source), other.unwrap_or_default())),
-    }
-    .map_err(named)
+    };
+    Ok((rows.map_err(named)?, revision))
 }
 
 fn unknown_format(path: &Path, extension: &str) -> String {

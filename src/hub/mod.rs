@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::error::bad_input;
-pub use name::DATASET_PREFIX;
+pub use name::{DATASET_PREFIX, at_commit, split_revision};
 use name::{Name, stays_inside};
 use repository::{Repository, Snapshot};
 

@@ -53,6 +53,19 @@ impl Name {
     }
 }
 
+/// A model's hub id, or a data file's address, at `commit` in place of its own revision. Other text stays as it is.
+pub fn at_commit(text: &str, commit: &str) -> String {
+    if let Some((name, file)) = Name::of_dataset_file(text) {
+        return format!("{DATASET_PREFIX}{}@{commit}/{file}", name.id);
+    }
+    Name::of_model(text).map_or(text.into(), |name| format!("{}@{commit}", name.id))
+}
+
+/// `OWNER/NAME`, and the revision if the id has one.
+pub fn split_revision(id: &str) -> (&str, Option<&str>) {
+    id.split_once('@').map_or((id, None), |(id, revision)| (id, Some(revision)))
+}
+
 pub fn stays_inside(path: &str) -> bool {
     path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }

@@ -48,12 +48,13 @@ fn an_export_stops_where_training_stopped() {
         Value::from(JsonFile::read_optional(&export.path().join("generation_config.json")).unwrap().keys)
     };
     let folder = folder("<|im_end|>");
-    let mut model = Model::open(folder.path()).unwrap();
+    let model = Model::open(folder.path()).unwrap();
     let stops = ids(&model, "</s><|im_end|>");
     assert_eq!(exported_settings(&model), json!({"eos_token_id": stops}));
 
     let own = json!({"eos_token_id": EOS, "top_k": 20});
     fs::write(folder.path().join("generation_config.json"), own.to_string()).unwrap();
+    let mut model = Model::open(folder.path()).unwrap();
     assert_eq!(exported_settings(&model), json!({"eos_token_id": stops, "top_k": 20}));
     model.stop_ids = model.eos_ids.clone();
     assert_eq!(exported_settings(&model), own);

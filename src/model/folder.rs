@@ -7,10 +7,11 @@ use anyhow::Result;
 use super::json::JsonFile;
 use super::shards::Shards;
 use super::stops;
-use super::{Config, Stored, TensorSpec, Tokenizer, WeightSource};
+use super::{Config, ModelFiles, Stored, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
     pub folder: PathBuf,
+    pub files: ModelFiles,
     pub config: Config,
     pub tokenizer: Tokenizer,
     /// The ids that end an answer, ascending: the `eos_ids`, and the chat template's end of turn.
@@ -23,14 +24,20 @@ pub struct Model {
 
 impl Model {
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::open_parts(folder, folder)
+    }
+
+    /// The config and tokenizer in `folder`, with the `weights` of another folder, or of one safetensors file.
+    pub fn open_parts(folder: &Path, weights: &Path) -> Result<Self> {
+        let files = ModelFiles::read(folder)?;
         let config_file = JsonFile::read(&folder.join("config.json"))?;
         let config = Config::parse(&config_file)?;
         let (shards, tokenizer) =
-            rayon::join(|| Shards::open(folder, &config), || Tokenizer::open(folder, config.vocab));
+            rayon::join(|| Shards::open(weights, &config), || Tokenizer::open(folder, config.vocab));
         let (shards, tokenizer) = (shards?, tokenizer?);
         let eos_ids = stops::eos_ids(folder, &tokenizer, config.vocab)?;
         let stop_ids = stops::with_end_of_turn(&eos_ids, &tokenizer);
-        Ok(Self { folder: folder.into(), config, tokenizer, stop_ids, eos_ids, shards })
+        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, shards })
     }
 
     /// What the folder holds that its owner may expect to be used, and is not.
@@ -49,6 +56,11 @@ impl Model {
     /// A hash of every weight. It reads them all, on all cores.
     pub fn fingerprint(&self) -> String {
         format!("{:016x}", self.shards.hash())
+    }
+
+    /// Whether the mapped weights are those of `fingerprint`, even if their files were written into meanwhile.
+    pub fn has_fingerprint(&self, fingerprint: &str) -> bool {
+        self.shards.are_whole() && self.fingerprint() == fingerprint
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::fs;
 use std::io::Write;
 use std::path::Path;
 
@@ -10,45 +9,34 @@ use anyhow::{Context, Result};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::json::JsonFile;
 use super::shards::SINGLE_FILE;
-use super::{Layout, Model, StoredType, TensorSpec, WeightSource};
-use crate::files::{replace_file, write_whole};
-
-/// What transformers and converters read beside the config and the weights.
-const COPIED_FILES: [&str; 9] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-];
+use super::{Layout, Model, ModelFiles, StoredType, TensorSpec, WeightSource};
+use crate::files::{fill_folder, write_whole};
 
 impl Model {
     /// This model's config, tokenizer and chat template around `weights`. A tied head is stored once.
     pub fn save_as(&self, to: &Path, dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
-        fs::create_dir_all(to).with_context(|| format!("cannot create {}", to.display()))?;
-        self.write_weights(&to.join(SINGLE_FILE), dtype, weights)?;
-        for name in COPIED_FILES.into_iter().filter(|name| self.folder.join(name).exists()) {
-            let source = self.folder.join(name);
-            let bytes = fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?;
-            replace_file(&to.join(name), bytes)?;
-        }
-        super::stops::declare(&self.folder, to, &self.stop_ids)?;
-        let mut config = JsonFile::read(&self.folder.join("config.json"))?.keys;
+        let files = self.files_to_save(dtype)?;
+        fill_folder(to, || {
+            self.write_weights(&to.join(SINGLE_FILE), dtype, weights)?;
+            files.write(to)
+        })
+    }
+
+    /// What `save_as` writes beside the weights.
+    pub fn files_to_save(&self, dtype: StoredType) -> Result<ModelFiles> {
         let type_name = match dtype {
             StoredType::Bf16 => "bfloat16",
             StoredType::F16 => "float16",
             StoredType::F32 => "float32",
         };
+        let mut files = self.files.clone();
+        let mut config = files.json("config.json").context("config.json is no JSON object")?;
         config.insert("dtype".into(), type_name.into());
         config.entry("torch_dtype").and_modify(|older_spelling| *older_spelling = type_name.into());
-        // Last, so that a folder with a config is whole.
-        replace_file(&to.join("config.json"), serde_json::to_string_pretty(&config)? + "\n")
+        files.set_json("config.json", config);
+        super::stops::declare(&mut files, &self.stop_ids)?;
+        Ok(files)
     }
 
     /// Under the names that this model's files use, and with the tensors that they hold beside the text model.

@@ -23,6 +23,7 @@ const INDEX_FILE: &str = "model.safetensors.index.json";
 const PIECE: usize = 4 << 20;
 
 pub struct Shards {
+    files: Vec<File>,
     maps: Vec<Mmap>,
     /// By `TensorSpec::name`.
     tensors: BTreeMap<String, Placed>,
@@ -49,11 +50,16 @@ struct Listed {
 impl Shards {
     pub fn open(folder: &Path, config: &Config) -> Result<Self> {
         let paths = shard_paths(folder)?;
-        let mut shards =
-            Self { maps: Vec::new(), tensors: BTreeMap::new(), naming: Naming::ALONE, unused: BTreeMap::new() };
+        let mut shards = Self {
+            files: Vec::new(),
+            maps: Vec::new(),
+            tensors: BTreeMap::new(),
+            naming: Naming::ALONE,
+            unused: BTreeMap::new(),
+        };
         let mut listed = BTreeMap::new();
         for (shard, path) in paths.iter().enumerate() {
-            let map = map_file(path)?;
+            let (file, map) = map_file(path)?;
             let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| damaged(path, &error))?;
             for (name, info) in header.tensors() {
                 let tensor = Listed { shard, info: info.clone(), data_start: 8 + header_bytes };
@@ -65,6 +71,7 @@ impl Shards {
                     ));
                 }
             }
+            shards.files.push(file);
             shards.maps.push(map);
         }
         if config.wrapped {
@@ -120,6 +127,14 @@ impl Shards {
         self.unused.iter().map(|(name, listed)| (name, &listed.info, &self.maps[listed.shard][listed.range()]))
     }
 
+    /// Reading the mapping of a file that has since been cut short would end the process with SIGBUS.
+    pub fn are_whole(&self) -> bool {
+        self.files
+            .iter()
+            .zip(&self.maps)
+            .all(|(file, map)| file.metadata().is_ok_and(|now| now.len() == map.len() as u64))
+    }
+
     /// A hash of every weight, whichever way they are split into files.
     pub fn hash(&self) -> u64 {
         let pieces: Vec<&[u8]> = self.tensors.values().flat_map(|tensor| self.bytes(tensor).chunks(PIECE)).collect();
@@ -149,6 +164,9 @@ impl Listed {
 }
 
 fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
+    if folder.is_file() {
+        return Ok(vec![folder.into()]);
+    }
     if folder.join(SINGLE_FILE).exists() {
         return Ok(vec![folder.join(SINGLE_FILE)]);
     }
@@ -162,10 +180,10 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files.values().collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name)).collect())
 }
 
-fn map_file(path: &Path) -> Result<Mmap> {
+fn map_file(path: &Path) -> Result<(File, Mmap)> {
     // SAFETY: the mapping is only read, and we replace weight files by renaming, never by writing into them.
     File::open(path)
-        .and_then(|file| unsafe { Mmap::map(&file) })
+        .and_then(|file| unsafe { Mmap::map(&file) }.map(|map| (file, map)))
         .map_err(|error| bad_input!("cannot read {}: {error}", path.display()))
 }
 

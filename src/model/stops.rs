@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::ModelFiles;
 use super::json::JsonFile;
 use super::tokenizer::Tokenizer;
-use crate::files::replace_file;
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 const KEY: &str = "eos_token_id";
@@ -20,19 +21,19 @@ enum Ids {
     Many(Vec<u32>),
 }
 
-fn listed_in(file: &JsonFile) -> Result<Vec<u32>> {
-    Ok(match file.get(KEY)? {
+fn to_list(ids: Option<Ids>) -> Vec<u32> {
+    match ids {
         Some(Ids::One(id)) => vec![id],
         Some(Ids::Many(ids)) => ids,
         None => Vec::new(),
-    })
+    }
 }
 
 /// Every id below `vocab` that the config, the generation config or the tokenizer calls an end, ascending.
 pub fn eos_ids(folder: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Vec<u32>> {
     let mut ids = BTreeSet::from_iter(tokenizer.special_id("eos_token"));
     for name in ["config.json", GENERATION_CONFIG] {
-        ids.extend(listed_in(&JsonFile::read_optional(&folder.join(name))?)?);
+        ids.extend(to_list(JsonFile::read_optional(&folder.join(name))?.get(KEY)?));
     }
     Ok(ids.into_iter().filter(|&id| (id as usize) < vocab).collect())
 }
@@ -45,17 +46,17 @@ pub fn with_end_of_turn(eos_ids: &[u32], tokenizer: &Tokenizer) -> Vec<u32> {
 
 /// Adds the stop ids that transformers would miss to an export's generation config. It reads that file alone, or
 /// `config.json` where there is none.
-pub fn declare(source: &Path, export: &Path, stop_ids: &[u32]) -> Result<()> {
-    let mut file = JsonFile::read_optional(&source.join(GENERATION_CONFIG))?;
-    let mut ids = match file.keys.is_empty() {
-        true => listed_in(&JsonFile::read(&source.join("config.json"))?)?,
-        false => listed_in(&file)?,
-    };
+pub fn declare(files: &mut ModelFiles, stop_ids: &[u32]) -> Result<()> {
+    let mut generation = files.json(GENERATION_CONFIG).unwrap_or_default();
+    let config = files.json("config.json").unwrap_or_default();
+    let listed = if generation.is_empty() { config.get(KEY) } else { generation.get(KEY) };
+    let mut ids = to_list(Deserialize::deserialize(listed.unwrap_or(&Value::Null))?);
     let missing: Vec<u32> = stop_ids.iter().copied().filter(|id| !ids.contains(id)).collect();
     if missing.is_empty() {
         return Ok(());
     }
     ids.extend(missing);
-    file.keys.insert(KEY.into(), ids.into());
-    replace_file(&export.join(GENERATION_CONFIG), serde_json::to_string_pretty(&file.keys)? + "\n")
+    generation.insert(KEY.into(), ids.into());
+    files.set_json(GENERATION_CONFIG, generation);
+    Ok(())
 }

@@ -57,6 +57,10 @@ impl Stored<'_> {
 /// A model starts on the 16-bit grid, and RL moves most weights by less than half a step of it. Rounding to the nearest
 /// would undo all those updates; this keeps them on average, and leaves a value on the grid as it is.
 fn dither(value: f32, place: usize, dropped_bits: u32) -> f32 {
+    // The carry would turn a NaN into 0 or an infinity.
+    if value.is_nan() {
+        return value;
+    }
     let threshold = (place as u32).wrapping_mul(0x9e37_79b9) >> (32 - dropped_bits);
     f32::from_bits(value.to_bits().wrapping_add(threshold) >> dropped_bits << dropped_bits)
 }
@@ -96,5 +100,14 @@ fn updates_below_half_a_step_survive_in_16_bits_on_average() {
         };
         assert_eq!(mean(-0.25), -0.25);
         assert!((mean(0.25 + 5e-5) - 0.25 - 5e-5).abs() < 1e-6 && (mean(-0.25 + 5e-5) + 0.25 - 5e-5).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn rounding_to_16_bits_keeps_every_nan() {
+    for dtype in [StoredType::Bf16, StoredType::F16] {
+        let nans = [0x7fff_ffff_u32, 0xffff_ffff, 0x7f80_0001, 0x7fc0_0000].repeat(100);
+        let wide = Stored { dtype: StoredType::F32, bytes: bytemuck::cast_slice(&nans).into() };
+        assert!(wide.converted(dtype, 0).to_f32().iter().all(|value| value.is_nan()));
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::error::bad_input;
 use crate::recipe::{Recipe, Source};
-use crate::run::{Record, RunFolder};
+use crate::run::{Record, RunFolder, are_alike};
 
 /// `samples.jsonl` can reach gigabytes, so only this much is read at each end.
 const SAMPLE_WINDOW_BYTES: u64 = 16 << 20;
@@ -87,9 +87,15 @@ impl History {
         &self.steps[self.steps.len() - self.window()..]
     }
 
-    /// The step and accuracy of the best evaluation; the latest among equals.
+    /// The steps and accuracies of the evaluations that were made like the last.
+    pub fn comparable_evals(&self) -> impl Iterator<Item = (u32, f64)> {
+        let is_like_last = |line: &&Line| self.evals.last().is_some_and(|last| are_alike(&line.fields, &last.fields));
+        self.evals.iter().filter(is_like_last).filter_map(|line| Some((line.step, line.get("accuracy")?)))
+    }
+
+    /// The best of those; the latest among equals.
     pub fn best_eval(&self) -> Option<(u32, f64)> {
-        self.evals.iter().filter_map(|line| Some((line.step, line.get("accuracy")?))).max_by(|a, b| a.1.total_cmp(&b.1))
+        self.comparable_evals().max_by(|a, b| a.1.total_cmp(&b.1))
     }
 }
 
@@ -128,9 +134,14 @@ fn read_lines<T: DeserializeOwned>(path: &Path, start: u64, end: u64) -> Result<
         if offset >= end || file.read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
             break;
         }
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        let line = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let text = line.trim_ascii();
         match serde_json::from_slice(text) {
             Ok(item) => items.push(item),
+            // After a power cut, NULs stand for what had not reached the disk. Whole lines may lie beside them.
+            Err(_) if line.contains(&0) => {
+                items.extend(line.split(|&byte| byte == 0).filter_map(|piece| serde_json::from_slice(piece).ok()));
+            }
             Err(_) if text.is_empty() => {}
             // The run is writing this line, or was killed while it did.
             Err(error) if error.is_eof() && !bytes.ends_with(b"\n") => break,

@@ -128,7 +128,7 @@ fn short_path(name: &str) -> String {
 fn learning(runs: &[History]) -> Table {
     let mut table = Table::new("Learning", &["start", "end", "trend"]);
     table.add("accuracy", runs, |run| {
-        let accuracies = column(&run.evals, "accuracy");
+        let accuracies: Vec<f64> = run.comparable_evals().map(|(_, accuracy)| accuracy).collect();
         let (&first, later) = accuracies.split_first()?;
         let [end, change] = later
             .last()

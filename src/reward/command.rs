@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -44,6 +44,7 @@ struct Reply {
 pub struct Program {
     label: String,
     child: Child,
+    watchdog: Child,
     /// `None` closes its standard input.
     requests: Option<Sender<Vec<u8>>>,
     replies: Receiver<Vec<u8>>,
@@ -71,12 +72,14 @@ impl Program {
                 bad_input!("reward.command: cannot start {:?} in {}: {error}", command[0], folder.display())
             })?;
 
+        let watchdog = start_watchdog(&child).context("cannot start /bin/sh, which watches over reward.command")?;
+
         let (input, output) = (child.stdin.take().expect("it is piped"), child.stdout.take().expect("it is piped"));
         let (requests, batches) = mpsc::channel();
         let (lines, replies) = mpsc::sync_channel(64);
         thread::spawn(move || write_batches(input, batches));
         thread::spawn(move || read_lines(output, lines));
-        Ok(Self { label, child, requests: Some(requests), replies, next_id: 0, timeout })
+        Ok(Self { label, child, watchdog, requests: Some(requests), replies, next_id: 0, timeout })
     }
 
     pub fn score(&mut self, attempts: &[Attempt], go_on: GoOn) -> Result<Vec<f64>> {
@@ -165,7 +168,20 @@ impl Drop for Program {
         // long as the group has a member.
         unsafe { libc::killpg(self.child.id() as libc::pid_t, libc::SIGKILL) };
         self.exit_within(GRACE);
+        self.watchdog.wait().ok();
     }
+}
+
+/// A shell in the program's process group, which kills that group when its input closes. The kernel closes it however
+/// this process ends, even by SIGKILL, and a program that is busy would not notice that its own input has closed.
+fn start_watchdog(program: &Child) -> std::io::Result<Child> {
+    Command::new("/bin/sh")
+        .args(["-c", "trap '' HUP INT TERM USR1 USR2; read -r line; kill -s KILL 0"])
+        .process_group(program.id() as libc::pid_t)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
 }
 
 fn write_batches(mut input: ChildStdin, batches: Receiver<Vec<u8>>) {

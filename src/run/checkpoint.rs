@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Finite;
 use crate::backend::{Backend, StatePart};
 use crate::error::bad_input;
 use crate::files::replace_file;
@@ -58,7 +59,15 @@ pub fn write_part(folder: &Path, part: StatePart, layout: &Layout, values: &[f32
         }
     }
 
-    write_safetensors(&folder.join(file_name(part)), &layout.tensors, StoredType::F32, &Flat(values))
+    let (values, dtype) = (Flat(values), StoredType::F32);
+    let finite = Finite { weights: &values, dtype };
+    let source: &dyn WeightSource = if part == StatePart::Weights { &finite } else { &values };
+    write_safetensors(&folder.join(file_name(part)), &layout.tensors, dtype, source)
+}
+
+/// Every file of a checkpoint.
+pub fn file_names() -> impl Iterator<Item = &'static str> {
+    PARTS.map(file_name).into_iter().chain([MANIFEST])
 }
 
 /// Comes after every part.
@@ -117,6 +126,10 @@ impl Checkpoint {
             Some((name, _)) => damaged(format!("{name} fails its checksum")),
             None => Ok(Ok(Self { path: path.into(), state, files })),
         }
+    }
+
+    pub fn file(&self, part: StatePart) -> PathBuf {
+        self.path.join(file_name(part))
     }
 
     /// One part's tensors, which must be those of `layout`.

@@ -1,11 +1,9 @@
-//! A checkpoint as a model that other programs load.
+//! A run's weights at one step, as a model to export or evaluate.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
-use serde_json::json;
 
 use super::checkpoint::{Checkpoint, Tensors};
 use super::folder::RunFolder;
@@ -13,10 +11,9 @@ use super::record::Record;
 use super::store::Store;
 use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
-use crate::files::{remove_folder, rename_durably, replace_file};
-use crate::hub;
-use crate::model::{Layout, Model, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora, write_safetensors};
+use crate::model::{Config, Layout, Model, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
 use crate::recipe::{Recipe, Source};
+use crate::{console, hub};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Which {
@@ -36,108 +33,138 @@ impl FromStr for Which {
     }
 }
 
-/// One of a run's checkpoints, with the recipe that made it.
+/// One of a run's checkpoints, or else its `model/`, with the recipe that made it.
 pub struct Trained {
-    folder: RunFolder,
+    pub(super) folder: RunFolder,
+    pub(super) record: Record,
     pub recipe: Recipe,
-    checkpoint: Checkpoint,
+    pub step: u64,
+    /// `None` where only `model/` still has the step.
+    pub(super) checkpoint: Option<Checkpoint>,
+    /// Where the starting model is now: a folder, or a hub id at the run's commit.
+    pub(super) base: String,
 }
 
 impl Trained {
     /// By default the newest sound checkpoint. It changes nothing in the folder, so the run may be under way.
     pub fn open(folder: RunFolder, which: Option<Which>) -> Result<Self> {
         let (store, shown) = (Store(&folder), folder.path.display());
-        if !folder.holds_run() {
-            return Err(bad_input!("{shown} is not a run folder: it has no run.json"));
-        }
-        let recipe = Source::File(folder.recipe()).load(&[])?;
-        let checkpoint = match which {
-            None => store.newest_sound()?.ok_or_else(|| bad_input!("{shown} has no checkpoint yet"))?,
-            Some(Which::Best) => store.open(store.best()?.ok_or_else(|| {
+        let record = Record::read(&folder)?;
+        let wanted = match which {
+            None => None,
+            Some(Which::Step(step)) => Some(step),
+            Some(Which::Best) => Some(store.best()?.ok_or_else(|| {
                 bad_input!("{shown} has no evaluated checkpoint, so none is best: that needs `data.eval`")
-            })?)?,
-            Some(Which::Step(step)) if store.path(step).exists() => store.open(step)?,
-            Some(Which::Step(step)) => {
+            })?),
+        };
+        let checkpoint = match wanted {
+            None => store.newest_sound()?,
+            Some(step) => store.path(step).exists().then(|| store.open(step)).transpose()?,
+        };
+        let step = match (&checkpoint, record.whole_model_step(&folder), wanted) {
+            (Some(checkpoint), ..) => checkpoint.state.step,
+            (None, Some(step), _) if wanted.is_none_or(|wanted| wanted == step) => {
+                let model = folder.model();
+                console::note(format!("Step {step} has no checkpoint, so its weights come from {}", model.display()));
+                step
+            }
+            (None, _, Some(step)) => {
                 return Err(bad_input!("{shown} has no checkpoint of step {step}; it has {:?}", store.steps()?));
             }
+            (None, _, None) => return Err(bad_input!("{shown} has no checkpoint, and no finished model")),
         };
-        Ok(Self { folder, recipe, checkpoint })
+        let recipe = record.recipe(&folder)?;
+        // The stored recipe may have been edited to say where the starting model went.
+        let edited = Source::File(folder.recipe()).load(&[]).unwrap_or_else(|_| recipe.clone());
+        let base = record.origin.pin(&edited, &recipe).model.name;
+        Ok(Self { folder, record, recipe, step, checkpoint, base })
     }
 
-    pub fn step(&self) -> u64 {
-        self.checkpoint.state.step
-    }
-
-    /// The folder or hub id that has the config and tokenizer and, for LoRA, the frozen weights.
-    pub fn base_name(&self) -> String {
-        let finished = self.folder.model();
-        match finished.to_str() {
-            Some(name) if self.recipe.lora.is_none() && finished.is_dir() => name.into(),
-            _ => self.recipe.model.name.clone(),
-        }
-    }
-
-    pub fn open_base(&self) -> Result<Model> {
-        Model::open(&hub::model_folder(&self.base_name())?.path)
-    }
-
-    /// Every tensor of the trained model, with any adapter merged in.
-    pub fn weights<'a>(&'a self, base: &'a Model) -> Result<Box<dyn WeightSource + 'a>> {
-        if self.recipe.lora.is_some() && base.fingerprint() != Record::read(&self.folder)?.origin.weights_hash {
-            let name = &self.recipe.model.name;
-            return Err(bad_input!("the weights of {name} are not the ones that this adapter was trained on"));
-        }
-        weights(&self.checkpoint, self.recipe.lora(), base)
-    }
-
-    /// A folder that `peft` loads.
-    pub fn save_adapter(&self, base: &Model, to: &Path, dtype: StoredType) -> Result<()> {
-        const PREFIX: &str = "base_model.model.";
-        struct Renamed<'a>(Tensors<'a>);
-
-        impl WeightSource for Renamed<'_> {
-            fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-                self.0.tensor(&TensorSpec { name: spec.name[PREFIX.len()..].into(), ..spec.clone() })
+    /// The run's config, tokenizer and stop ids, around the tensors that `weights` builds on.
+    pub fn open_model(&self) -> Result<Model> {
+        let mut model = match &self.checkpoint {
+            None => Model::open(&self.folder.model())?,
+            Some(checkpoint) => {
+                let config_folder = self.config_folder()?;
+                if self.needs_starting_weights(&Config::read(&config_folder.join("config.json"))?) {
+                    Model::open_parts(&config_folder, &self.base_folder()?).with_context(|| self.needs_base())?
+                } else {
+                    Model::open_parts(&config_folder, &checkpoint.file(StatePart::Weights))?
+                }
             }
-        }
+        };
+        model.stop_ids = self.record.stop_ids(&model);
+        Ok(model)
+    }
 
-        let lora = self.recipe.lora().ok_or_else(|| bad_input!("--adapter needs a run with `[lora]`"))?;
-        let mut layout = Layout::adapter(&base.config, lora.rank);
-        let factors = Renamed(self.checkpoint.part(StatePart::Weights, &layout)?);
-        layout.tensors.iter_mut().for_each(|spec| spec.name.insert_str(0, PREFIX));
-        fs::create_dir_all(to).with_context(|| format!("cannot create {}", to.display()))?;
-        write_safetensors(&to.join("adapter_model.safetensors"), &layout.tensors, dtype, &factors)?;
-        let mut targets = Vec::new();
-        for target in layout.tensors.iter().filter_map(|spec| spec.kind.lora_target()) {
-            if !targets.contains(&target) {
-                targets.push(target);
-            }
+    /// A checkpoint lacks what training leaves alone: LoRA's base, or what a wrapper holds beside its text model.
+    fn needs_starting_weights(&self, config: &Config) -> bool {
+        self.recipe.lora.is_some() || config.wrapped
+    }
+
+    /// Where the config and the tokenizer are. Runs of version 1 have no copy of their own until they finish.
+    pub(super) fn config_folder(&self) -> Result<PathBuf> {
+        if self.record.starting_files(&self.folder)?.is_some() {
+            Ok(self.folder.starting_model())
+        } else if self.record.whole_model_step(&self.folder).is_some() {
+            Ok(self.folder.model())
+        } else {
+            self.base_folder()
         }
-        let config = json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.recipe.model.name,
-            "r": lora.rank,
-            "lora_alpha": lora.alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "target_modules": targets,
-            "inference_mode": true,
-        });
-        replace_file(&to.join("adapter_config.json"), format!("{config:#}\n"))
+    }
+
+    fn base_folder(&self) -> Result<PathBuf> {
+        Ok(hub::model_folder(&self.base).with_context(|| self.needs_base())?.path)
+    }
+
+    fn needs_base(&self) -> String {
+        format!("the run needs its starting model, {} (if it has moved, give it with --base)", self.base)
+    }
+
+    /// `name` is a folder or a hub id.
+    pub fn set_base(&mut self, name: &str) -> Result<()> {
+        let is_folder = Path::new(name).is_dir();
+        self.base = if is_folder { std::path::absolute(name)?.to_string_lossy().into() } else { name.into() };
+        Ok(())
+    }
+
+    /// Whether this is a LoRA run whose starting model was a folder, and is no longer there.
+    pub fn has_lost_base(&self) -> bool {
+        let base = Path::new(&self.base);
+        self.recipe.lora.is_some() && base.is_absolute() && !base.exists()
+    }
+
+    /// Every tensor of the trained model, with any adapter merged in. `model` is `open_model`'s, or the starting one.
+    pub fn weights<'a>(&'a self, model: &'a Model) -> Result<Box<dyn WeightSource + 'a>> {
+        let Some(checkpoint) = &self.checkpoint else { return Ok(Box::new(model)) };
+        if self.needs_starting_weights(&model.config) && !model.has_fingerprint(&self.record.origin.weights_hash) {
+            let trained = if self.recipe.lora.is_some() { "adapter" } else { "run" };
+            return Err(bad_input!(
+                "the weights of {} are not the ones that this {trained} was trained on: give those to `grpo export` \
+                 or `grpo eval` with --base",
+                self.base
+            ));
+        }
+        let Some(lora) = self.recipe.lora() else {
+            return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(&model.config))?));
+        };
+        let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(&model.config, lora.rank))?;
+        // A GPU holds the frozen matrices in the run's 16-bit type, whatever their file's. The CPU holds them in f32.
+        let base_type = if self.record.on_gpu { self.recipe.stored_type() } else { StoredType::F32 };
+        Ok(Box::new(Merged { base: model, base_type, factors, lora }))
     }
 }
 
-fn weights<'a>(checkpoint: &'a Checkpoint, lora: Option<Lora>, base: &'a Model) -> Result<Box<dyn WeightSource + 'a>> {
-    let Some(lora) = lora else {
-        return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(&base.config))?));
-    };
-    let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(&base.config, lora.rank))?;
-    Ok(Box::new(Merged { base, factors, lora }))
+impl WeightSource for &Model {
+    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
+        Model::tensor(self, spec)
+    }
 }
 
 struct Merged<'a> {
     base: &'a Model,
+    /// The type that training held the base's projections in.
+    base_type: StoredType,
     factors: Tensors<'a>,
     lora: Lora,
 }
@@ -152,18 +179,9 @@ impl WeightSource for Merged<'_> {
             let name = spec.name.replace(".weight", &format!(".lora_{letter}.weight"));
             self.factors.tensor(&TensorSpec { name, ..spec.clone() }).map(|factor| factor.to_f32())
         };
-        let (mut values, Lora { rank, alpha }) = (stored.to_f32(), self.lora);
+        let Lora { rank, alpha } = self.lora;
+        let mut values = stored.converted(self.base_type, spec.offset).to_f32();
         merge_lora(&mut values, &factor('A')?, &factor('B')?, rank, alpha / rank as f32);
         Ok(Stored { dtype: StoredType::F32, bytes: bytemuck::cast_slice(&values).to_vec().into() })
     }
-}
-
-/// Writes `model/`, which is never seen half done.
-pub fn write_final_model(folder: &RunFolder, recipe: &Recipe, base: &Model, checkpoint: &Checkpoint) -> Result<()> {
-    let (to, partial) = (folder.model(), folder.path.join(".model-partial"));
-    remove_folder(&partial)?;
-    base.save_as(&partial, recipe.stored_type(), &*weights(checkpoint, recipe.lora(), base)?)?;
-    remove_folder(&to)?;
-    rename_durably(&partial, &to).with_context(|| format!("cannot write {}", to.display()))?;
-    Record { model_step: Some(checkpoint.state.step), ..Record::read(folder)? }.write(folder)
 }

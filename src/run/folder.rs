@@ -1,11 +1,6 @@
-//! The paths in a run folder, and the lock that keeps a second process out.
+//! The paths in a run folder.
 
-use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
-
-use anyhow::Result;
-
-use crate::error::bad_input;
 
 #[derive(Clone, Debug)]
 pub struct RunFolder {
@@ -50,46 +45,22 @@ impl RunFolder {
         self.path.join("model")
     }
 
+    /// The run's own copy of the starting model's config and tokenizer.
+    pub fn starting_model(&self) -> PathBuf {
+        self.path.join("starting-model")
+    }
+
+    pub fn lock(&self) -> PathBuf {
+        self.path.join(".lock")
+    }
+
+    /// What a new run would write over.
+    pub fn contents(&self) -> Vec<PathBuf> {
+        let logs = [self.metrics(), self.evaluations(), self.samples()];
+        [self.recipe(), self.checkpoints(), self.model(), self.starting_model()].into_iter().chain(logs).collect()
+    }
+
     pub fn holds_run(&self) -> bool {
         self.record().exists()
-    }
-
-    /// Creates the folder if need be. The operating system frees the lock when the process ends, however it ends.
-    pub fn lock(&self) -> Result<Lock> {
-        let (shown, path) = (self.path.display(), self.path.join(".lock"));
-        let ours =
-            [self.recipe(), self.metrics(), self.evaluations(), self.samples(), self.checkpoints(), self.model()];
-        if let Some(taken) = ours.iter().find(|path| path.exists()).filter(|_| !self.holds_run()) {
-            let taken = taken.display();
-            return Err(bad_input!(
-                "{shown} has no run.json, and a new run would overwrite {taken}: choose another --out"
-            ));
-        }
-        let created = !self.path.exists();
-        let file = fs::create_dir_all(&self.path).and_then(|()| File::create(&path));
-        let file = file.map_err(|cause| bad_input!("cannot write to the run folder {shown}: {cause}"))?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => return Err(bad_input!("another process is training in {shown}")),
-            // Some cluster file systems have no locks, which is no reason not to train on them.
-            Err(TryLockError::Error(cause)) => crate::console::warn(format!("cannot lock {shown}: {cause}")),
-            Ok(()) => {}
-        }
-        Ok(Lock { folder: self.clone(), path, created, _file: file })
-    }
-}
-
-pub struct Lock {
-    folder: RunFolder,
-    path: PathBuf,
-    created: bool,
-    _file: File,
-}
-
-impl Drop for Lock {
-    /// A run that was refused leaves nothing behind.
-    fn drop(&mut self) {
-        if !self.folder.holds_run() && fs::remove_file(&self.path).is_ok() && self.created {
-            let _ = fs::remove_dir(&self.folder.path);
-        }
     }
 }

@@ -1,6 +1,5 @@
 //! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`, and the first two again for TensorBoard.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -23,16 +22,19 @@ pub struct Logs {
     evaluations: Log,
     samples: Log,
     events: tensorboard::Writer,
+    /// Of the evaluations that this process makes.
+    conditions: String,
 }
 
 impl Logs {
     /// Keeps the lines up to `last_step`, or none, so that a resumed run logs each step once.
-    pub fn open(folder: &RunFolder, last_step: Option<u64>) -> Result<Self> {
+    pub fn open(folder: &RunFolder, last_step: Option<u64>, conditions: String) -> Result<Self> {
         let mut logs = Self {
             metrics: Log::open(folder.metrics(), last_step)?,
             evaluations: Log::open(folder.evaluations(), last_step)?,
             samples: Log::open(folder.samples(), last_step)?,
             events: tensorboard::Writer::start(&folder.tensorboard())?,
+            conditions,
         };
         for (section, path) in [(TRAIN_SECTION, folder.metrics()), (EVAL_SECTION, folder.evaluations())] {
             whole_lines(&path).iter().try_for_each(|line: &Value| logs.events.record(section, line))?;
@@ -46,7 +48,7 @@ impl Logs {
     }
 
     pub fn write_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
-        let line = EvaluationLine { step, evaluation: evaluation.clone() };
+        let line = EvaluationLine { step, evaluation, conditions: &self.conditions };
         self.evaluations.append([&line])?;
         self.events.record(EVAL_SECTION, &serde_json::to_value(line)?)
     }
@@ -81,22 +83,21 @@ impl Logs {
     }
 }
 
-/// Each evaluated step's accuracy.
-pub fn accuracies(folder: &RunFolder) -> BTreeMap<u64, f64> {
-    let lines = whole_lines(&folder.evaluations()).into_iter();
-    lines.map(|line: EvaluationLine| (line.step, line.evaluation.accuracy)).collect()
+pub fn saves_begun(folder: &RunFolder) -> usize {
+    whole_lines::<Value>(&folder.metrics()).iter().filter(|line| line["checkpoint_time_s"].is_number()).count()
 }
 
-fn whole_lines<T: DeserializeOwned>(path: &Path) -> Vec<T> {
+pub fn whole_lines<T: DeserializeOwned>(path: &Path) -> Vec<T> {
     let text = std::fs::read(path).unwrap_or_default();
     text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect()
 }
 
-#[derive(Serialize, Deserialize)]
-struct EvaluationLine {
+#[derive(Serialize)]
+struct EvaluationLine<'a> {
     step: u64,
     #[serde(flatten)]
-    evaluation: Evaluation,
+    evaluation: &'a Evaluation,
+    conditions: &'a str,
 }
 
 #[derive(Serialize)]

@@ -1,19 +1,28 @@
 //! A run: its folder, logs and checkpoints, and the loop that fills them.
 
+mod adapter;
 mod advice;
 mod checkpoint;
+mod evaluations;
 mod export;
+mod final_model;
 mod folder;
+mod lock;
 mod logs;
+mod origin;
 mod record;
+mod resume;
 mod saver;
 mod session;
+mod soundness;
 mod start;
 mod store;
 mod summary;
 
 pub use advice::{LARGE_GAP, gap_cure, pool_cure};
+pub use evaluations::are_alike;
 pub use export::{Trained, Which};
 pub use folder::RunFolder;
 pub use record::Record;
+pub use soundness::Finite;
 pub use start::{Launch, train};

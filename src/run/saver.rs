@@ -7,9 +7,10 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 
-use super::RunFolder;
 use super::checkpoint::{PARTS, write_manifest, write_part};
+use super::lock::Lock;
 use super::store::Store;
+use super::{Record, RunFolder};
 use crate::backend::Backend;
 use crate::error::bad_input;
 use crate::files::{remove_folder, rename_durably};
@@ -20,7 +21,7 @@ use crate::train::State;
 type Buffers = Vec<Vec<f32>>;
 
 pub struct Saver {
-    folder: RunFolder,
+    lock: Arc<Lock>,
     layout: Arc<Layout>,
     keep: usize,
     /// The host copy is either here or with the `worker`, which hands it back when it ends.
@@ -33,48 +34,59 @@ pub struct Saver {
 pub struct Snapshot(State);
 
 impl Saver {
-    pub fn new(folder: &RunFolder, layout: Layout, keep: usize, host_memory: Option<u64>) -> Self {
+    pub fn new(lock: &Arc<Lock>, layout: Layout, keep: usize, host_memory: Option<u64>) -> Self {
         let elements = layout.elements();
         // A larger state goes through one buffer, and only its last part is written in the background.
         let fits = host_memory.is_none_or(|bytes| (PARTS.len() * 4 * elements) as u64 <= bytes / 2);
         let count = if fits { PARTS.len() } else { 1 };
         // Zeros would be mapped lazily, and the first save would wait for the page faults.
         let worker = thread::spawn(move || Ok((0..count).map(|_| vec![1.0; elements]).collect()));
-        Self { folder: folder.clone(), layout: Arc::new(layout), keep, buffers: Vec::new(), worker: Some(worker) }
+        Self { lock: Arc::clone(lock), layout: Arc::new(layout), keep, buffers: Vec::new(), worker: Some(worker) }
     }
 
     /// Waits for the save before this one.
     pub fn snapshot(&mut self, backend: &mut dyn Backend, state: State) -> Result<Snapshot> {
         self.wait()?;
-        let (workspace, held) = (Store(&self.folder).workspace(), self.buffers.len());
+        self.lock.check()?;
+        let (workspace, held) = (Store(&self.lock.folder).workspace(), self.buffers.len());
         let (written_now, written_later) = PARTS.split_at(PARTS.len() - held);
         let copied = fs::create_dir_all(&workspace).map_err(Into::into).and_then(|()| {
             for &part in written_now {
                 backend.read_state(part, &mut self.buffers[0])?;
+                self.lock.check()?;
                 write_part(&workspace, part, &self.layout, &self.buffers[0])?;
             }
             written_later.iter().zip(&mut self.buffers).try_for_each(|(&part, into)| backend.read_state(part, into))
         });
-        clean_up_if_failed(copied, &self.folder, state)?;
+        clean_up_if_failed(copied, &self.lock, state)?;
         Ok(Snapshot(state))
     }
 
     /// Writes the snapshot in the background, after syncing `logs`. Older checkpoints go only once it is whole.
     pub fn commit(&mut self, Snapshot(state): Snapshot, logs: Vec<File>) {
-        let (folder, layout, keep) = (self.folder.clone(), Arc::clone(&self.layout), self.keep);
+        let (lock, layout, keep) = (Arc::clone(&self.lock), Arc::clone(&self.layout), self.keep);
         let buffers = std::mem::take(&mut self.buffers);
         self.worker = Some(thread::spawn(move || {
-            let store = Store(&folder);
+            let store = Store(&lock.folder);
             let write = || -> Result<()> {
                 logs.iter().try_for_each(File::sync_data)?;
                 for (&part, values) in PARTS[PARTS.len() - buffers.len()..].iter().zip(&buffers) {
+                    lock.check()?;
                     write_part(&store.workspace(), part, &layout, values)?;
                 }
+                lock.check()?;
                 write_manifest(&store.workspace(), state)?;
                 Ok(rename_durably(&store.workspace(), &store.path(state.step))?)
             };
-            clean_up_if_failed(write(), &folder, state)?;
-            store.prune(keep)?;
+            clean_up_if_failed(write(), &lock, state)?;
+            let record = Record::read(&lock.folder)?;
+            if !record.has_saved {
+                Record { has_saved: true, ..record }.write(&lock.folder)?;
+            }
+            // Weights whose last update was skipped may be the cause, so they push no older ones out.
+            if state.skipped_in_a_row == 0 {
+                store.prune(keep)?;
+            }
             Ok(buffers)
         }));
     }
@@ -92,9 +104,10 @@ impl Saver {
     }
 }
 
-fn clean_up_if_failed(outcome: Result<()>, folder: &RunFolder, state: State) -> Result<()> {
+fn clean_up_if_failed(outcome: Result<()>, lock: &Lock, state: State) -> Result<()> {
+    lock.check()?;
     if outcome.is_err() {
-        let _ = remove_folder(&Store(folder).workspace());
+        let _ = remove_folder(&Store(&lock.folder).workspace());
     }
     outcome.with_context(|| format!("cannot save the checkpoint of step {}; earlier ones are intact", state.step))
 }
@@ -143,7 +156,9 @@ mod tests {
 
         let manifests = [("roomy", None), ("cramped", Some(1))].map(|(name, host_memory)| {
             let folder = RunFolder::at(&scratch.path().join(name));
-            let mut saver = Saver::new(&folder, setup.trained_layout(), 1, host_memory);
+            let lock = Arc::new(Lock::take(&folder).unwrap());
+            fs::copy("tests/fixtures/version-1/run/run.json", folder.record()).unwrap();
+            let mut saver = Saver::new(&lock, setup.trained_layout(), 1, host_memory);
             let snapshot = saver.snapshot(&mut *backend, State::default()).unwrap();
             saver.commit(snapshot, Vec::new());
             saver.wait().unwrap();

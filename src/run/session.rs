@@ -1,11 +1,13 @@
 //! The loop of one process's steps, with their logs, evaluations and checkpoints.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
-use super::RunFolder;
 use super::advice::Advisor;
-use super::logs::{self, Logs};
-use super::saver::Saver;
+use super::evaluations::Evaluations;
+use super::lock::Lock;
+use super::logs::Logs;
+use super::saver::{Saver, Snapshot};
+use super::soundness::gives_finite_gradient;
 use super::summary::Summary;
 use crate::inputs::Inputs;
 use crate::interrupt::Interrupted;
@@ -13,11 +15,15 @@ use crate::progress::Progress;
 use crate::train::{Evaluation, Observer, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
+/// No later update can show that the weights are still sound.
+const MOST_SKIPPED_AT_THE_END: u32 = 2;
+const DIVERGED: &str =
+    "so the run stops with its checkpoints intact. Try a lower `optimizer.lr`, with --resume --allow-changes";
 
 pub struct Session<'a, 'r> {
     pub trainer: Trainer<'r>,
     pub inputs: &'a mut Inputs<'r>,
-    pub folder: &'a RunFolder,
+    pub lock: &'a Lock,
     pub logs: Logs,
     pub saver: Saver,
     pub progress: Progress,
@@ -48,7 +54,7 @@ impl Session<'_, '_> {
 
     fn train(&mut self) -> Result<()> {
         // Before step 1, or because the run stopped during this step's evaluation.
-        if !logs::accuracies(self.folder).contains_key(&self.trainer.state.step)
+        if !Evaluations::read(&self.lock.folder).has(self.trainer.state.step)
             && let Some((evaluation, seconds)) = self.evaluate_if_due()?
         {
             self.announce(&evaluation);
@@ -58,6 +64,7 @@ impl Session<'_, '_> {
         let mut advisor = Advisor::default();
         while self.trainer.state.step < self.trainer.recipe.steps {
             self.trainer.interrupt.check()?;
+            self.lock.check()?;
             self.step(&mut advisor)?;
             self.saver.poll()?;
         }
@@ -69,22 +76,23 @@ impl Session<'_, '_> {
         let (batch, mut metrics) = self.trainer.step(&mut self.inputs.training_set(), &self.progress)?;
         let state = self.trainer.state;
         self.logs.write_samples(state.step, &batch, self.inputs.train_problems(), recipe.log.samples)?;
-        let diverged = state.skipped_in_a_row >= MOST_SKIPPED_UPDATES;
+        let is_last = state.step == recipe.steps;
+        let diverged = state.skipped_in_a_row >= if is_last { MOST_SKIPPED_AT_THE_END } else { MOST_SKIPPED_UPDATES };
 
         // The step is whole, so it is logged even if its evaluation is cut short.
         let evaluated = if diverged { Ok(None) } else { self.evaluate_if_due() };
         let evaluation = evaluated.as_ref().ok().and_then(Option::as_ref);
         metrics.times.eval = evaluation.map(|&(_, seconds)| seconds);
-        let mut snapshot = None;
+        let mut snapshot = Ok(None);
         // Weights that give no finite gradient must not push the sound checkpoints out.
-        let is_sound = state.skipped_in_a_row == 0 || (state.step == recipe.steps && !diverged);
+        let is_sound = state.skipped_in_a_row == 0 || (is_last && !diverged);
         if evaluated.is_ok() && is_sound && self.is_due(recipe.checkpoint.every) {
             self.progress.begin("checkpoint");
             let seconds = metrics.times.checkpoint.insert(0.0);
-            snapshot = Some(timed(seconds, || self.saver.snapshot(&mut *self.trainer.backend, state))?);
+            snapshot = timed(seconds, || self.snapshot()).map(Some);
         }
         self.logs.write_metrics(&metrics)?;
-        if let Some(snapshot) = snapshot {
+        if let Some(snapshot) = snapshot? {
             self.saver.commit(snapshot, self.logs.files()?);
             self.saved_step = state.step;
         }
@@ -96,13 +104,20 @@ impl Session<'_, '_> {
         self.summary.add_step(&metrics);
         advisor.review(recipe, &batch, &metrics).iter().for_each(|warning| self.progress.warn(warning));
         if diverged {
-            bail!(
-                "the gradient was not finite in {} updates in a row, so the run stops with its checkpoints intact. \
-                 Try a lower `optimizer.lr`, with --resume --allow-changes",
-                state.skipped_in_a_row
-            );
+            bail!("the gradient was not finite in {} updates in a row, {DIVERGED}", state.skipped_in_a_row);
         }
         evaluated.map(drop)
+    }
+
+    /// Fails for weights that have diverged.
+    fn snapshot(&mut self) -> Result<Snapshot> {
+        let (backend, state) = (&mut *self.trainer.backend, self.trainer.state);
+        ensure!(
+            gives_finite_gradient(&mut *backend.learner()?, &self.inputs.train_problems()[0].prompt_ids)?,
+            "the weights of step {} give a gradient that is not finite, {DIVERGED}",
+            state.step
+        );
+        self.saver.snapshot(backend, state)
     }
 
     fn is_due(&self, every: u64) -> bool {
@@ -136,8 +151,8 @@ impl Session<'_, '_> {
     fn save_before_leaving(&mut self) -> Result<()> {
         let state = self.trainer.state;
         if state.step > self.saved_step {
-            self.progress.note(format!("Saving step {}; a second signal exits at once", state.step));
-            let snapshot = self.saver.snapshot(&mut *self.trainer.backend, state)?;
+            self.progress.note(format!("Saving step {}; another SIGINT or SIGTERM exits at once", state.step));
+            let snapshot = self.snapshot()?;
             self.saver.commit(snapshot, self.logs.files()?);
             self.saved_step = state.step;
         }

@@ -1,16 +1,16 @@
 //! A run's `checkpoints/` folder: which to resume from, and which to keep.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::checkpoint::{Checkpoint, Damage};
+use super::checkpoint::{self, Checkpoint, Damage};
+use super::evaluations::Evaluations;
 use super::folder::RunFolder;
-use super::logs;
 use crate::console;
 use crate::error::bad_input;
-use crate::files::remove_folder;
+use crate::files::{is_taken, remove_file, remove_folder};
 
 pub struct Store<'a>(pub &'a RunFolder);
 
@@ -26,11 +26,7 @@ impl Store<'_> {
 
     fn names(&self) -> Result<Vec<String>> {
         let folder = self.0.checkpoints();
-        if !folder.exists() {
-            return Ok(Vec::new());
-        }
-        let entries = fs::read_dir(&folder).with_context(|| format!("cannot list {}", folder.display()))?;
-        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        if folder.exists() { list(&folder) } else { Ok(Vec::new()) }
     }
 
     /// Oldest first.
@@ -42,11 +38,8 @@ impl Store<'_> {
         Ok(steps)
     }
 
-    /// The checkpoint that evaluated best; of equals, the newest.
     pub fn best(&self) -> Result<Option<u64>> {
-        let accuracies = logs::accuracies(self.0);
-        let evaluated = self.steps()?.into_iter().filter(|step| accuracies.contains_key(step));
-        Ok(evaluated.max_by(|a, b| accuracies[a].total_cmp(&accuracies[b])))
+        Ok(Evaluations::read(self.0).best(&self.steps()?).map(|best| best.step))
     }
 
     pub fn open(&self, step: u64) -> Result<Checkpoint> {
@@ -75,25 +68,47 @@ impl Store<'_> {
     /// Makes way for a run that goes on from `step`, the newest sound checkpoint.
     pub fn set_aside_after(&self, step: u64) -> Result<()> {
         for damaged in self.steps()?.into_iter().filter(|&later| later > step) {
-            let mut aside = self.0.checkpoints().join(format!("damaged-step-{damaged:06}"));
-            while aside.exists() {
-                aside.add_extension("again");
-            }
-            let path = self.path(damaged);
-            fs::rename(&path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+            let aside = self.set_aside(damaged, "damaged")?;
             console::note(format!("Renamed the damaged checkpoint to {}", aside.display()));
         }
         remove_folder(&self.workspace())
     }
 
+    /// Renames a checkpoint's folder to one that is never resumed from.
+    fn set_aside(&self, step: u64, label: &str) -> Result<PathBuf> {
+        let mut aside = self.0.checkpoints().join(format!("{label}-step-{step:06}"));
+        while is_taken(&aside) {
+            aside.add_extension("again");
+        }
+        let path = self.path(step);
+        fs::rename(&path, &aside).with_context(|| format!("cannot rename {}", path.display()))?;
+        Ok(aside)
+    }
+
     /// Keeps the newest `keep`, and the best.
     pub fn prune(&self, keep: usize) -> Result<()> {
-        let best = self.best()?;
-        for step in self.steps()?.into_iter().rev().skip(keep).filter(|&step| Some(step) != best) {
-            let path = self.path(step);
-            fs::rename(&path, self.workspace()).with_context(|| format!("cannot remove {}", path.display()))?;
-            remove_folder(&self.workspace())?;
-        }
-        Ok(())
+        let steps = self.steps()?;
+        let best = Evaluations::read(self.0).best_of_each_kind(&steps);
+        steps.into_iter().rev().skip(keep).filter(|step| !best.contains(step)).try_for_each(|step| self.remove(step))
     }
+
+    /// Files that the user put beside the checkpoint's stay. Of a link to a checkpoint elsewhere, only the link goes.
+    fn remove(&self, step: u64) -> Result<()> {
+        let path = self.path(step);
+        let is_ours = |name: &String| checkpoint::file_names().any(|ours| ours == name);
+        if path.is_symlink() {
+            remove_file(&path)
+        } else if list(&path)?.iter().all(is_ours) {
+            fs::rename(&path, self.workspace()).with_context(|| format!("cannot remove {}", path.display()))?;
+            remove_folder(&self.workspace())
+        } else {
+            let aside = self.set_aside(step, "pruned")?;
+            checkpoint::file_names().try_for_each(|name| remove_file(&aside.join(name)))
+        }
+    }
+}
+
+fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
+use super::RunFolder;
+use super::evaluations::{Evaluated, Evaluations};
 use super::store::Store;
-use super::{RunFolder, logs};
 use crate::train::Metrics;
 
 /// Where this process's time went.
@@ -29,10 +30,11 @@ impl Summary {
 
     pub fn describe(mut self, folder: &RunFolder) -> Result<String> {
         let mut lines = Vec::new();
-        let accuracies = logs::accuracies(folder);
-        if let (Some((&first, _)), Some((&last, _))) = (accuracies.first_key_value(), accuracies.last_key_value()) {
-            let at = |step: u64| format!("{:.1}% at step {step}", 100.0 * accuracies[&step]);
-            let better = Store(folder).best()?.filter(|best| accuracies[best] > accuracies[&last]);
+        let evaluations = Evaluations::read(folder);
+        if let Some(last) = evaluations.newest() {
+            let first = evaluations.like(last).next().unwrap_or(last);
+            let at = |line: &Evaluated| format!("{:.1}% at step {}", 100.0 * line.accuracy, line.step);
+            let better = evaluations.best(&Store(folder).steps()?).filter(|best| best.accuracy > last.accuracy);
             let best = better.map_or(String::new(), |best| format!(" (the best checkpoint has {})", at(best)));
             lines.push(format!("Accuracy  {}, {}{best}", at(first), at(last)));
         }

@@ -1,7 +1,7 @@
 //! Greedy accuracy, with the engine's weights.
 
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use anyhow::{Result, ensure};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::batch::Sample;
@@ -10,7 +10,7 @@ use super::statistics::{mean, share};
 use super::task::{Draw, ProblemSet, Task, Watch};
 use crate::backend::Engine;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Evaluation {
     /// The mean of the first reward, unweighted.
     pub accuracy: f64,
@@ -18,13 +18,15 @@ pub struct Evaluation {
     /// A share of the answers.
     pub truncated: f64,
     /// Empty where `accuracy` is the only reward.
-    #[serde(flatten, skip_deserializing)]
+    #[serde(flatten)]
     each_reward: Map<String, Value>,
 }
 
 pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Watch<'_>) -> Result<Evaluation> {
     let draws: Vec<_> = (0..set.problems.len()).map(|problem| Draw { problem, seeds: vec![0] }).collect();
     let rollout = set.roll_out(engine, &draws, watch)?;
+    let mut logprobs = rollout.groups.iter().flatten().flat_map(|answer| &answer.sequence.logprobs);
+    ensure!(logprobs.all(|logprob| logprob.is_finite()), "cannot evaluate: the model's logits are not finite");
     let groups = set.score(&draws, rollout.groups)?;
     let samples: Vec<&Sample> = groups.iter().flat_map(|group| &group.samples).collect();
     let names = set.reward_names();
@@ -34,4 +36,54 @@ pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Wa
         truncated: share(samples.iter().map(|sample| sample.answer.truncated)).unwrap_or_default(),
         each_reward: if names.len() > 1 { each_reward(&names, &samples) } else { Map::new() },
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::{Append, Burst, Capacity, Row, Sampled, Sampling};
+    use crate::data::Problem;
+    use crate::model::Model;
+    use crate::recipe::Recipe;
+    use crate::reward::{RewardKind, RewardSettings, Rewards};
+    use crate::tiny_model::{EOS, TinyModel};
+
+    /// Ends every answer at once, with this log-prob. A GPU's engine gives NaN where its logits are not finite.
+    struct Stopping(f32);
+
+    impl Engine for Stopping {
+        fn capacity(&self) -> Capacity {
+            Capacity { pages: 1000, batch: 1, append_tokens: 16 }
+        }
+
+        fn append(&mut self, _: &[Append<'_>]) -> Result<()> {
+            Ok(())
+        }
+
+        fn decode(&mut self, rows: &[Row<'_>], _: Sampling<'_>) -> Result<Burst> {
+            Ok(Burst { rows: vec![vec![Sampled { token: EOS, logprob: self.0 }]; rows.len()], ..Burst::default() })
+        }
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_are_a_failure_and_no_accuracy() {
+        let folder = tempfile::tempdir().unwrap();
+        TinyModel::qwen2().write(folder.path());
+        let (model, recipe) = (Model::open(folder.path()).unwrap(), Recipe::default());
+        let problems = [Problem { prompt_ids: vec![5, 6], ..Problem::default() }];
+        let reward = RewardSettings { kind: RewardKind::Regex, pattern: Some("b".into()), ..RewardSettings::default() };
+        let mut rewards = Rewards::start(&[reward], 16, folder.path()).unwrap();
+        let mut evaluate_with = |logprob| {
+            let set = ProblemSet {
+                recipe: &recipe,
+                model: &model,
+                problems: &problems,
+                rewards: &mut rewards,
+                temperature: 0.0,
+            };
+            evaluate(&mut Stopping(logprob), set, &mut |_| Ok(()))
+        };
+        assert_eq!(evaluate_with(-1.0).unwrap().accuracy, 0.0);
+        assert!(evaluate_with(f32::NAN).unwrap_err().to_string().contains("not finite"));
+    }
 }
