@@ -1,4 +1,4 @@
-//! `grpo score`.
+//! What the commands make of models and data, and `grpo score`.
 
 pub mod common;
 
@@ -16,4 +16,30 @@ fn score_prints_one_reward_a_line() {
     assert_eq!(project.grpo(&["score", "answers.jsonl"]).succeeds().stdout, "1\n0\n1\n0\n");
     project.write("answers.jsonl", format!("{lines}{{\"completion\": \"1\"}}"));
     project.grpo(&["score", "answers.jsonl"]).is_refused("answers.jsonl: line 5: it has no `answer`");
+}
+
+#[test]
+fn score_pays_for_any_accepted_answer_as_training_did() {
+    let project = Project::new(&TinyModel::qwen2());
+    project.write("train.jsonl", r#"{"question": "dad", "answer": ["3", "2", "1"]}"#);
+    project.write("recipe.toml", String::from_utf8(project.read("recipe.toml")).unwrap().split("[[").next().unwrap());
+    project.train("run", &["steps=1", "rollout.max_tokens=300"]).succeeds();
+    let rewards = project.json_lines("run/samples.jsonl").into_iter().map(|line| line["reward"].as_f64().unwrap());
+    let rewards: String = rewards.map(|reward| format!("{reward}\n")).collect();
+    assert!(rewards.contains('1'), "{rewards}");
+    assert_eq!(project.grpo(&["score", "run/samples.jsonl"]).succeeds().stdout, rewards);
+
+    project.write("answers.jsonl", r#"{"completion": "7", "answer": [5, 7]} {"completion": "7", "answer": "[5, 7]"}"#);
+    assert_eq!(project.grpo(&["score", "answers.jsonl"]).succeeds().stdout, "1\n0\n");
+}
+
+#[test]
+fn an_unused_adapter_and_evaluation_rows_in_training_earn_warnings() {
+    let project = Project::new(&TinyModel::qwen2());
+    let check = || project.grpo(&["check", "--recipe", "recipe.toml", "--set", "data.eval=test.jsonl"]);
+    assert!(!check().succeeds().stderr.contains("warning"));
+
+    project.write("model/adapter_config.json", "{}");
+    project.write("test.jsonl", [project.read("test.jsonl"), project.read("train.jsonl")].concat());
+    check().succeeds().says("also holds an adapter").says("20 of the 26 evaluated prompts are also in data.train");
 }
