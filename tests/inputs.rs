@@ -2,7 +2,15 @@
 
 pub mod common;
 
-use common::{Project, TinyModel};
+use common::jobs::{job, resume};
+use common::{Outcome, Project, TinyModel};
+
+fn with_math_reward() -> Project {
+    let project = Project::new(&TinyModel::qwen2());
+    let recipe = String::from_utf8(project.read("recipe.toml")).unwrap();
+    project.write("recipe.toml", recipe.split_once("[[reward]]").unwrap().0);
+    project
+}
 
 #[test]
 fn score_prints_one_reward_a_line() {
@@ -20,9 +28,8 @@ fn score_prints_one_reward_a_line() {
 
 #[test]
 fn score_pays_for_any_accepted_answer_as_training_did() {
-    let project = Project::new(&TinyModel::qwen2());
+    let project = with_math_reward();
     project.write("train.jsonl", r#"{"question": "dad", "answer": ["3", "2", "1"]}"#);
-    project.write("recipe.toml", String::from_utf8(project.read("recipe.toml")).unwrap().split("[[").next().unwrap());
     project.train("run", &["steps=1", "rollout.max_tokens=300"]).succeeds();
     let rewards = project.json_lines("run/samples.jsonl").into_iter().map(|line| line["reward"].as_f64().unwrap());
     let rewards: String = rewards.map(|reward| format!("{reward}\n")).collect();
@@ -42,4 +49,25 @@ fn an_unused_adapter_and_evaluation_rows_in_training_earn_warnings() {
     project.write("model/adapter_config.json", "{}");
     project.write("test.jsonl", [project.read("test.jsonl"), project.read("train.jsonl")].concat());
     check().succeeds().says("also holds an adapter").says("20 of the 26 evaluated prompts are also in data.train");
+}
+
+#[test]
+fn a_run_that_skipped_lists_of_answers_resumes_without_them() {
+    let project = with_math_reward();
+    let write_rows = |answer: &str| {
+        let rows = format!(r#"{{"question": "dad", "answer": 1}} {{"question": "fog", "answer": {answer}}}"#);
+        project.write("train.jsonl", rows);
+    };
+    let settings = |steps| ["data.skip_bad_rows=true", "rollout.max_tokens=2", steps];
+    let prompts = || String::from_utf8(project.read("run/samples.jsonl")).unwrap().matches("<s> fog").count();
+    // To version 1 a list was as bad as this.
+    write_rows("null");
+    project.train("run", &settings("steps=1")).succeeds();
+    write_rows("[1, 2]");
+    for steps in ["steps=2", "steps=3"] {
+        resume(&project, "run", &settings(steps)).succeeds().says("goes on without them");
+    }
+    assert_eq!(prompts(), 0);
+    Outcome::of(job(&project, "run", &settings("steps=4")).arg("--allow-changes")).succeeds();
+    assert_eq!(prompts(), 8);
 }

@@ -51,6 +51,20 @@ pub struct Dataset {
     pub warnings: Vec<String>,
 }
 
+impl Dataset {
+    /// Leaves out the problems that accept several answers, if the rest have `wanted_hash`. Returns how many.
+    pub fn drop_answer_lists(&mut self, wanted_hash: &str) -> usize {
+        let has_one_answer = |problem: &Problem| problem.accepted.is_empty();
+        let lists = self.problems.iter().filter(|problem| !has_one_answer(problem)).count();
+        if lists == 0 || hash(self.problems.iter().filter(|problem| has_one_answer(problem))) != wanted_hash {
+            return 0;
+        }
+        self.problems.retain(has_one_answer);
+        self.hash = wanted_hash.to_owned();
+        lists
+    }
+}
+
 /// `source` is a file, `hf://datasets/OWNER/NAME/FILE` or `builtin:NAME`.
 pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
     let (reader, rows) = RowReader::open(source, settings, tokenizer, needs)?;
@@ -117,7 +131,7 @@ fn list_faults(faults: &[(Place, String)]) -> String {
     list
 }
 
-fn hash(problems: &[Problem]) -> String {
+fn hash<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> String {
     let mut hasher = Xxh3::new();
     for problem in problems {
         let answer = problem.answer.as_deref().unwrap_or_default();

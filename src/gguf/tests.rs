@@ -147,6 +147,15 @@ fn the_tokenizer_its_stop_ids_and_the_template_travel_along() {
 }
 
 #[test]
+fn the_templates_end_of_turn_comes_before_other_stop_ids() {
+    let chat_template = Some("{% for m in messages %}{{ m.content }}<s>{% endfor %}".into());
+    let tiny = TinyModel { chat_template, ..TinyModel::qwen2().byte_level().with("eos_token_id", json!([0, EOS])) };
+    let export = Export::of(&tiny, Format::Native);
+    let id = |name: &str| export.key(&format!("tokenizer.ggml.{name}_token_id")).to_u32().unwrap();
+    assert_eq!([id("eos"), id("eot"), id("eom")], [EOS, BOS, 0]);
+}
+
+#[test]
 fn a_tokenizer_that_llama_cpp_lacks_is_reported() {
     let split_digits = |individually: bool| {
         Export::with_tokenizer(&TinyModel::qwen2().byte_level(), Format::Native, |tokenizer| {

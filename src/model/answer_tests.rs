@@ -79,3 +79,11 @@ fn a_link_to_a_lost_file_is_refused() {
         assert!(error.is::<BadInput>() && error.to_string().contains(&format!("{name} is a link to blobs/lost")));
     }
 }
+
+#[test]
+fn the_end_of_a_wrapped_text_model_is_a_stop_id() {
+    let folder = folder("");
+    let tokenizer = Model::open(folder.path()).unwrap().tokenizer;
+    fs::write(folder.path().join("config.json"), r#"{"text_config": {"eos_token_id": 9}}"#).unwrap();
+    assert_eq!(super::stops::eos_ids(folder.path(), &tokenizer, 320).unwrap(), [EOS, 9]);
+}

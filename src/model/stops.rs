@@ -33,7 +33,9 @@ fn to_list(ids: Option<Ids>) -> Vec<u32> {
 pub fn eos_ids(folder: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Vec<u32>> {
     let mut ids = BTreeSet::from_iter(tokenizer.special_id("eos_token"));
     for name in ["config.json", GENERATION_CONFIG] {
-        ids.extend(to_list(JsonFile::read_optional(&folder.join(name))?.get(KEY)?));
+        let file = JsonFile::read_optional(&folder.join(name))?;
+        ids.extend(to_list(file.get(KEY)?));
+        ids.extend(to_list(file.get("text_config.eos_token_id")?));
     }
     Ok(ids.into_iter().filter(|&id| (id as usize) < vocab).collect())
 }

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::hub;
 use crate::inputs::Inputs;
 use crate::recipe::Recipe;
+use crate::{console, hub};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
@@ -42,6 +42,22 @@ impl Origin {
             pin(eval, eval_as_run, &self.eval_revision);
         }
         pinned
+    }
+
+    /// Version 1 could not use a list of accepted answers, so with `data.skip_bad_rows` its runs left those rows out.
+    pub fn skip_rows_as_before(&self, inputs: &mut Inputs<'_>) {
+        for (key, dataset, hash) in
+            [("data.train", &mut inputs.train, &self.train_hash), ("data.eval", &mut inputs.eval, &self.eval_hash)]
+        {
+            let (Some(dataset), Some(hash)) = (dataset, hash) else { continue };
+            let dropped = dataset.drop_answer_lists(hash);
+            if dropped > 0 {
+                console::note(format!(
+                    "This run began without the rows of {key} that accept several answers ({dropped}), and goes on \
+                     without them. --allow-changes takes them in"
+                ));
+            }
+        }
     }
 
     /// One line for each difference that needs `--allow-changes`.

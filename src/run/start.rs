@@ -47,9 +47,14 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
         Found::OnlyTheModel => return console::result(Summary::default().describe(folder)?),
     };
     let pinned = earlier.as_ref().map_or(recipe.clone(), |earlier| earlier.record.origin.pin(recipe, &earlier.recipe));
-    let (device, (loaded, build)) = backend::open_beside(recipe.device, device, || {
-        (Inputs::load(&pinned, Splits::Both).map(|inputs| (Origin::of(&inputs), inputs)), record::this_build())
-    });
+    let load = || -> Result<_> {
+        let mut inputs = Inputs::load(&pinned, Splits::Both)?;
+        if let Some(earlier) = earlier.as_ref().filter(|_| recipe.data.skip_bad_rows && !launch.allow_changes) {
+            earlier.record.origin.skip_rows_as_before(&mut inputs);
+        }
+        Ok((Origin::of(&inputs), inputs))
+    };
+    let (device, (loaded, build)) = backend::open_beside(recipe.device, device, || (load(), record::this_build()));
     let (origin, mut inputs) = loaded?;
     if let Some(earlier) = &earlier {
         earlier.guard(recipe, &origin, &mut inputs.model, launch)?;
