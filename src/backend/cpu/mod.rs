@@ -2,6 +2,8 @@
 
 mod attention;
 mod engine;
+#[cfg(test)]
+mod family_tests;
 mod graph;
 mod kv;
 mod learner;
