@@ -12,9 +12,8 @@ import subprocess
 import sys
 import tempfile
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 TOLERANCE = 1.03
 
