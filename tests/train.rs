@@ -42,8 +42,10 @@ fn a_run_learns_and_tells_how_it_went() {
     assert!(mean(&rewards[9..]) > mean(&rewards[..3]) + 0.15, "{rewards:?}");
     assert_eq!(column(&evaluations, "step"), [0.0, 5.0, 10.0, 12.0]);
     assert!(metrics[0]["kl"].is_null() && metrics[0]["eval_time_s"].is_null() && metrics[4]["eval_time_s"].is_f64());
-    // An engine that kept old weights would drift away from the trainer.
-    assert!(metrics.iter().filter_map(|line| line["logprob_gap"].as_f64()).all(|gap| gap < 1e-4));
+    // An engine that kept old weights would drift away from the trainer. A step that trains no token has no gap.
+    let trained: Vec<_> = metrics.iter().filter(|line| line["tokens_trained"] != 0).cloned().collect();
+    let gaps = column(&trained, "logprob_gap");
+    assert!(gaps.len() > 6 && gaps.iter().all(|&gap| gap < 1e-4), "{gaps:?}");
 
     let evaluated = project.grpo(&["eval", "--recipe", "run/recipe.toml", "--model", "run"]);
     let last = &evaluations[3];
