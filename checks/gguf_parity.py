@@ -1,10 +1,10 @@
 """Checks that llama.cpp runs each family's GGUF export as `grpo` runs the model.
 
-  gguf_parity.py GRPO_BINARY [--device cpu|cuda] [CASE...]
+  gguf_parity.py GRPO_BINARY [--device cpu|cuda] [--models FOLDER] [CASE...]
 
-Each case trains for two steps and exports the first step's checkpoint, which is what sampled the second step's answers.
-llama.cpp must render and tokenize their prompts as `grpo` did, and give their tokens nearly the same log-probs.
-Needs `llama-server` on PATH, torch, transformers, and SmolLM2-135M-Instruct from the hub.
+Each case exports the checkpoint that sampled its last step's answers. llama.cpp must render and tokenize their prompts
+as `grpo` did, and give their tokens nearly the same log-probs.
+Needs `llama-server` on PATH, torch, transformers, and the real models and tokenizers from the hub.
 """
 
 import argparse
@@ -14,50 +14,136 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 import transformers
+
+import families
+from families import Config
 from llama_server import Post, serve
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LIMIT = 0.05
-# llama.cpp rounds activations to 8 bits beside quantized weights, which a real model's outliers feel more.
-REAL_QUANTIZED_LIMIT = 0.1
-SYSTEM = "You're helpful.  Put 12345 + ½ in \\boxed{},\n\nnaïvely: 答案 🙂"
-QWEN3 = {"model_type": "qwen3", "hidden_size": 256, "head_dim": 128, "num_attention_heads": 4}
-QWEN2 = {"model_type": "qwen2", "hidden_size": 256, "num_attention_heads": 4}
-ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 = {
-    **QWEN2,
-    "model_type": "llama",
-    "tie_word_embeddings": False,
-    "rope_parameters": {**ROPE, "rope_theta": 5e5, "original_max_position_embeddings": 32},
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE = "ibm-granite/granite-4.0-350m"
+# The first word keeps the date, which `grpo` holds fixed, out of SmolLM3's prompts.
+SYSTEM = "/system_override You're helpful.  Put 12345 + ½ in \\boxed{},\n\nnaïvely: 答案 🙂"
+QUESTIONS = [f"What's {number} × 37, naïvely?" for number in range(1000, 1008)]
+F16_LIMIT = 0.01
+# llama.cpp rounds activations to 8 bits beside quantized weights, which SmolLM2's outliers feel more.
+QUANTIZED_LIMIT, SMOLLM2_QUANTIZED_LIMIT = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    """The real model `source` or, with a `config`, random weights under its tokenizer."""
+
+    config: Config | None = None
+    weights: str = "native"
+    source: str = SMOLLM2
+
+    @property
+    def limit(self) -> float:
+        if self.weights == "native":
+            return F16_LIMIT
+        return SMOLLM2_QUANTIZED_LIMIT if self.source == SMOLLM2 and not self.config else QUANTIZED_LIMIT
+
+
+SIZES: Config = {
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 2048,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.05,
+    "tie_word_embeddings": True,
 }
-# The shape of a random model, or None for SmolLM2 itself, and the engine's weights.
-CASES: dict[str, tuple[dict[str, Any] | None, str]] = {
-    "smollm2": (None, "native"),
-    "smollm2-q8_k": (None, "q8_k"),
-    "smollm2-q4_k": (None, "q4_k"),
-    "llama3": (LLAMA3, "native"),
-    "qwen2": (QWEN2, "native"),
-    "qwen3": (QWEN3, "native"),
-    **{f"qwen3-q{bits}_k": (QWEN3, f"q{bits}_k") for bits in (8, 6, 5, 4, 3, 2)},
+QWEN3 = SIZES | {"model_type": "qwen3", "head_dim": 128}
+LLAMA = SIZES | {"model_type": "llama", "tie_word_embeddings": False}
+# Ministral 3's own ramp and factor, which llama.cpp computes itself.
+PUBLISHED_ROPE = families.MINISTRAL3["rope_parameters"] | {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+FAMILIES = {
+    "qwen3": QWEN3,
+    "qwen2": SIZES | {"model_type": "qwen2"},
+    "llama3": LLAMA | families.LLAMA3_ROPE,
+    "smollm3": SIZES | families.SMOLLM3 | {"no_rope_layers": [1, 1, 1, 0]},
+    "granite": SIZES | families.GRANITE,
+    "granitemoehybrid": SIZES | families.GRANITE_HYBRID | {"layer_types": ["attention"] * 4},
+    "mistral": SIZES | families.MISTRAL | {"head_dim": 128},
+    "ministral3": SIZES | families.MINISTRAL3,
+    "mistral3": families.beside_vision_tower(SIZES | families.MINISTRAL3 | {"rope_parameters": PUBLISHED_ROPE}),
+}
+CASES = {
+    **{name: Case(config) for name, config in FAMILIES.items()},
+    **{f"{name}-q4_k": Case(config, "q4_k") for name, config in FAMILIES.items()},
+    **{f"qwen3-q{bits}_k": Case(QWEN3, f"q{bits}_k") for bits in (8, 6, 5, 3, 2)},
+    "qwen3-yarn": Case(QWEN3 | families.yarn()),
+    "smollm3-yarn": Case(FAMILIES["smollm3"] | families.yarn(attention_factor=1.4)),
+    "llama-yarn": Case(LLAMA | families.yarn(truncate=False, beta_fast=3.0)),
+    "granite-yarn": Case(FAMILIES["granite"] | families.yarn(truncate=False, beta_fast=3.0)),
+    "granite-nope": Case(FAMILIES["granitemoehybrid"] | {"position_embedding_type": "nope"}),
+    "smollm3-tokenizer": Case(FAMILIES["smollm3"] | {"vocab_size": 128256}, source=SMOLLM3),
+    **{f"smollm2-135m-{weights}": Case(None, weights) for weights in ("native", "q8_k", "q4_k")},
+    **{f"granite-350m-{weights}": Case(None, weights, GRANITE) for weights in ("native", "q4_k")},
 }
 
 
-def make_model(folder: pathlib.Path, shape: dict[str, Any]) -> None:
-    """Random weights under SmolLM2's vocabulary, with spare rows in the embedding as Qwen has."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+def make_model(folder: pathlib.Path, config: Config, source: str) -> None:
+    """A vocabulary that is smaller than the tokenizer's takes its first tokens, and spare rows as Qwen has."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.save_pretrained(folder)
-    sizes = {"num_hidden_layers": 4, "intermediate_size": 768, "num_key_value_heads": 2, "initializer_range": 0.05}
-    tokens = {"vocab_size": len(tokenizer) + 64, "eos_token_id": tokenizer.eos_token_id, "tie_word_embeddings": True}
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**sizes | tokens | shape))
-    for weight in model.parameters():
-        if weight.dim() == 1:
-            weight.data += 0.2 * torch.randn_like(weight)
+    model = families.random_model(config)
+    text_config = model.config.get_text_config()
+    text_config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.save_pretrained(folder)
+    if text_config.vocab_size < len(tokenizer):
+        file = json.loads((folder / "tokenizer.json").read_text())
+        kept = {token: index for token, index in file["model"]["vocab"].items() if index < text_config.vocab_size - 64}
+        merges = [pair for pair in file["model"]["merges"] if {*pair, "".join(pair)} <= kept.keys()]
+        file["model"] |= {"vocab": kept, "merges": merges}
+        (folder / "tokenizer.json").write_text(json.dumps(file))
+
+
+def sample_and_export(options: argparse.Namespace, case: Case, folder: pathlib.Path) -> list[dict[str, Any]]:
+    """Writes model.gguf, and returns what its weights sampled in `grpo`."""
+    source = str(options.models.resolve() / case.source.split("/")[1]) if options.models else case.source
+    if case.config:
+        make_model(folder / "model", case.config, source)
+    (folder / "train.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS))
+    # A random model samples again after one update. A real one stays as it is, with an adapter to keep its run small.
+    steps, model, pattern, training = 2, "model", "^.{0,12}s", "optimizer.lr = 1e-3"
+    if not case.config:
+        steps, model, pattern, training = 1, source, "^", "optimizer.lr = 0\nlora.rank = 8"
+    (folder / "recipe.toml").write_text(
+        f"""steps = {steps}
+device = "{options.device}"
+model.name = "{model}"
+data = {{ train = "train.jsonl", system = {json.dumps(SYSTEM, ensure_ascii=False)} }}
+rollout = {{ prompts = 4, answers = 2, max_tokens = 32, weights = "{case.weights}" }}
+reward = [{{ kind = "regex", pattern = "{pattern}" }}]
+{training}
+checkpoint.every = 1
+log.samples = -1
+"""
+    )
+    run = folder / "run"
+    dtype = ["--dtype", "f16"] if case.weights == "native" else []
+    for command in (
+        ["train", "--recipe", str(folder / "recipe.toml"), "--out", str(run)],
+        ["export", str(run), "--step", "1", "--to", str(folder / "model.gguf"), *dtype],
+    ):
+        done = subprocess.run([options.grpo, *command], capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise SystemExit(done.stderr)
+    samples = [json.loads(line) for line in (run / "samples.jsonl").read_text().split("\n") if line]
+    return [sample for sample in samples if sample["step"] == steps]
 
 
 def logprob(post: Post, context: list[int], token: int) -> float | None:
@@ -70,41 +156,12 @@ def logprob(post: Post, context: list[int], token: int) -> float | None:
     return float(reported["logprob"])
 
 
-def run_case(grpo: str, device: str, name: str, folder: pathlib.Path) -> bool:
-    shape, weights = CASES[name]
-    if shape:
-        make_model(folder / "model", shape)
-    questions = [f"What's {number} × 37, naïvely?" for number in range(1000, 1008)]
-    (folder / "train.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in questions))
-    # SmolLM2 gets no gradient: f16 would round its one small update away, and the gap would measure that.
-    pattern, lr = ("^.{0,12}s", 1e-3) if shape else ("^", 1e-6)
-    (folder / "recipe.toml").write_text(
-        f"""steps = 2
-device = "{device}"
-model.name = "{"model" if shape else SMOL}"
-data = {{ train = "train.jsonl", system = {json.dumps(SYSTEM, ensure_ascii=False)} }}
-rollout = {{ prompts = 4, answers = 2, max_tokens = 32, weights = "{weights}" }}
-reward = [{{ kind = "regex", pattern = "{pattern}" }}]
-optimizer.lr = {lr}
-checkpoint.every = 1
-log.samples = -1
-"""
-    )
-    run, file = folder / "run", folder / "model.gguf"
-    dtype = ["--dtype", "f16"] if weights == "native" else []
-    for command in (
-        ["train", "--recipe", folder / "recipe.toml", "--out", run],
-        ["export", run, "--step", "1", "--to", file, *dtype],
-    ):
-        done = subprocess.run([grpo, *map(str, command)], capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise SystemExit(done.stderr)
-
-    samples = [json.loads(line) for line in (run / "samples.jsonl").read_text().split("\n") if line]
+def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bool:
+    samples = sample_and_export(options, CASES[name], folder)
     gaps, same_prompts = [], True
-    with serve(file) as post:
-        for sample in (sample for sample in samples if sample["step"] == 2):
-            question = next(text for text in questions if text in sample["prompt"])
+    with serve(folder / "model.gguf") as post:
+        for sample in samples:
+            question = next(text for text in QUESTIONS if text in sample["prompt"])
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
             text = post("apply-template", {"messages": messages})["prompt"]
             same_prompts &= post("tokenize", {"content": text, "add_special": True})["tokens"] == sample["prompt_ids"]
@@ -113,10 +170,9 @@ log.samples = -1
                 if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index])) is not None:
                     gaps.append(abs(theirs - ours))
     gap = statistics.mean(gaps)
-    passed = same_prompts and gap <= (LIMIT if shape or weights == "native" else REAL_QUANTIZED_LIMIT)
-    print(
-        f"{'ok' if passed else 'FAILED':6} {name:12} gap {gap:.4f} over {len(gaps)} tokens, same prompts: {same_prompts}"
-    )
+    passed = same_prompts and gap <= CASES[name].limit
+    verdict = "ok" if passed else "FAILED"
+    print(f"{verdict:6} {name:21} gap {gap:.4f} over {len(gaps)} tokens, same prompts: {same_prompts}", flush=True)
     return passed
 
 
@@ -124,13 +180,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("grpo")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     options = parser.parse_intermixed_args()
-    transformers.logging.disable_progress_bar()
+    families.silence_transformers()
     passed = True
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
-            passed &= run_case(options.grpo, options.device, name, pathlib.Path(folder))
+            passed &= run_case(options, name, pathlib.Path(folder))
     sys.exit(not passed)
 
 

@@ -3,7 +3,7 @@
   make_fixtures.py [NAME...]
 
 A fixture stores no weights. `tensors.json` lists their names and shapes as transformers saves them, and their values
-come from `weights` here and from its twin in src/backend/cpu/family_tests.rs. `reference.safetensors` has a random
+come from `weights` here and from its twin in src/model/fixture.rs. `reference.safetensors` has a random
 prompt, its greedy answer, and every token's log-prob after each position. Needs torch and transformers 5.
 """
 
@@ -46,6 +46,7 @@ FIXTURES: dict[str, Config] = {
     "smollm3": SIZES | families.SMOLLM3,
     "granite": SIZES | families.GRANITE,
     "granitemoehybrid": SIZES | families.GRANITE_HYBRID,
+    "granitemoehybrid-nope": SIZES | families.GRANITE_HYBRID | {"position_embedding_type": "nope"},
     "mistral": SIZES | WIDE | families.MISTRAL,
     "ministral3": SIZES | WIDE | families.MINISTRAL3,
     "mistral3": families.beside_vision_tower(SIZES | families.MINISTRAL3),

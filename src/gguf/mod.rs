@@ -2,7 +2,10 @@
 
 mod architecture;
 mod encoding;
+#[cfg(test)]
+mod family_tests;
 mod header;
+mod positions;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -13,6 +16,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use self::architecture::Architecture;
 use self::encoding::Encoding;
 use self::header::{ALIGNMENT, Header};
 use crate::files::write_whole;
@@ -29,7 +33,9 @@ pub fn write(
 ) -> Result<Vec<String>> {
     let config = &model.config;
     let mut header = Header::default();
-    architecture::describe(model, &mut header)?;
+    let architecture = Architecture::of(config.family);
+    architecture.describe(config, &mut header);
+    let rope_divisors = positions::describe(model, architecture, &mut header)?;
     header.set("general.name", &*to.file_stem().unwrap_or_default().to_string_lossy());
     header.set("general.file_type", file_type(format, dtype));
     header.set("general.quantization_version", 2_u32);
@@ -38,14 +44,14 @@ pub fn write(
     let specs = Layout::model(config).tensors;
     for spec in &specs {
         let ggml_type = encoding(spec, format, dtype).ggml_type();
-        header.list_tensor(
-            &architecture::tensor_name(spec),
-            &spec.shape,
-            ggml_type.id,
-            ggml_type.bytes(spec.elements()),
-        );
+        let names = spec.kind.gguf_names(spec.layer);
+        // A fused tensor is listed as equal shares of its rows.
+        let mut shape = spec.shape.clone();
+        shape[0] /= names.len();
+        for name in &names {
+            header.list_tensor(name, &shape, ggml_type.id, ggml_type.bytes(shape.iter().product()));
+        }
     }
-    let rope_divisors = architecture::rope_divisors(model)?;
     if let Some(divisors) = &rope_divisors {
         let ggml_type = Encoding::Plain(StoredType::F32).ggml_type();
         header.list_tensor("rope_freqs.weight", &[divisors.len()], ggml_type.id, ggml_type.bytes(divisors.len()));
@@ -55,7 +61,10 @@ pub fn write(
         write_aligned(file, &header.into_bytes())?;
         for spec in &specs {
             let bytes = encoding(spec, format, dtype).encode(weights.tensor(spec)?, spec.offset, columns(spec));
-            write_aligned(file, &architecture::order_rows(config, spec, bytes))?;
+            let bytes = architecture.order_rows(config, spec, bytes);
+            for share in bytes.chunks(bytes.len() / spec.kind.gguf_names(spec.layer).len()) {
+                write_aligned(file, share)?;
+            }
         }
         Ok(write_aligned(file, bytemuck::cast_slice(&rope_divisors.unwrap_or_default()))?)
     })?;

@@ -12,9 +12,9 @@ use super::*;
 use crate::quant;
 use crate::tiny_model::{BOS, EOS, TinyModel};
 
-struct Export {
-    model: Model,
-    content: Content,
+pub struct Export {
+    pub model: Model,
+    pub content: Content,
     notes: Vec<String>,
     folder: TempDir,
 }
@@ -31,18 +31,22 @@ impl Export {
         let mut tokenizer = serde_json::from_slice(&fs::read(&tokenizer_file).unwrap()).unwrap();
         edit(&mut tokenizer);
         fs::write(tokenizer_file, tokenizer.to_string()).unwrap();
-        let (model, to) = (Model::open(folder.path()).unwrap(), folder.path().join("model.gguf"));
-        let notes = write(&to, &model, &model, format, StoredType::Bf16).unwrap();
-        Self { content: Content::read(&mut File::open(to).unwrap()).unwrap(), model, notes, folder }
+        Self::of_folder(folder, format).unwrap()
     }
 
-    fn tensor(&self, name: &str) -> (GgmlDType, Vec<f32>) {
+    pub fn of_folder(folder: TempDir, format: Format) -> Result<Self> {
+        let (model, to) = (Model::open(folder.path()).unwrap(), folder.path().join("model.gguf"));
+        let notes = write(&to, &model, &model, format, StoredType::Bf16)?;
+        Ok(Self { content: Content::read(&mut File::open(to).unwrap()).unwrap(), model, notes, folder })
+    }
+
+    pub fn tensor(&self, name: &str) -> (GgmlDType, Vec<f32>) {
         let mut file = File::open(self.folder.path().join("model.gguf")).unwrap();
         let tensor = self.content.tensor(&mut file, name, &Device::Cpu).unwrap();
         (tensor.dtype(), tensor.dequantize(&Device::Cpu).unwrap().flatten_all().unwrap().to_vec1().unwrap())
     }
 
-    fn engine_values(&self, spec: &TensorSpec, format: Format) -> Vec<f32> {
+    pub fn engine_values(&self, spec: &TensorSpec, format: Format) -> Vec<f32> {
         let values = self.model.tensor(spec).unwrap().to_f32();
         let format = if spec.role == Role::Vocabulary { format.for_vocabulary() } else { format };
         if format == Format::Native || spec.role == Role::Vector {
@@ -51,11 +55,11 @@ impl Export {
         quant::dequantize(format, &quant::quantize(format, &values, columns(spec)), columns(spec))
     }
 
-    fn key(&self, name: &str) -> &Value {
+    pub fn key(&self, name: &str) -> &Value {
         &self.content.metadata[name]
     }
 
-    fn text(&self, name: &str) -> &str {
+    pub fn text(&self, name: &str) -> &str {
         self.key(name).to_string().unwrap()
     }
 
@@ -71,7 +75,7 @@ fn where_rows_divide_by_256_the_file_holds_the_engines_values() {
         let specs = Layout::model(&export.model.config).tensors;
         assert_eq!(export.content.tensor_infos.len(), specs.len());
         for spec in &specs {
-            let name = architecture::tensor_name(spec);
+            let name = spec.kind.gguf_names(spec.layer).remove(0);
             assert_eq!(export.content.tensor_infos[&name].shape.dims(), spec.shape);
             assert_eq!(export.tensor(&name).1, export.engine_values(spec, format), "{format}: {name}");
         }
@@ -169,4 +173,20 @@ fn a_tokenizer_that_llama_cpp_lacks_is_reported() {
     let word_level = Export::of(&TinyModel::qwen2(), Format::Native);
     assert_eq!(word_level.text("tokenizer.ggml.model"), "none");
     assert!(word_level.notes[0].contains("token ids only"));
+}
+
+#[test]
+fn llama_3s_pattern_takes_another_name_where_whole_words_are_merged_too() {
+    let pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    for (ignore_merges, name) in [(true, "llama-bpe"), (false, "dbrx")] {
+        let export = Export::with_tokenizer(&TinyModel::qwen2().byte_level(), Format::Native, |tokenizer| {
+            tokenizer["pre_tokenizer"]["use_regex"] = false.into();
+            let split =
+                json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+            tokenizer["pre_tokenizer"] =
+                json!({"type": "Sequence", "pretokenizers": [split, tokenizer["pre_tokenizer"]]});
+            tokenizer["model"]["ignore_merges"] = ignore_merges.into();
+        });
+        assert_eq!((export.text("tokenizer.ggml.pre"), export.notes.len()), (name, 0));
+    }
 }

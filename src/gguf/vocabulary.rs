@@ -35,7 +35,7 @@ enum Merge {
 }
 
 /// llama.cpp knows the ways to split text before merging by name alone.
-const SPLITTERS: [(&str, &[&str]); 4] = [
+const SPLITTERS: [(&str, &[&str]); 5] = [
     ("gpt-2", &["words"]),
     ("smollm", &["digits", "words"]),
     (
@@ -48,6 +48,12 @@ const SPLITTERS: [(&str, &[&str]); 4] = [
         "llama-bpe",
         &[
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+    ),
+    (
+        "tekken",
+        &[
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         ],
     ),
 ];
@@ -93,14 +99,18 @@ pub fn describe(model: &Model, header: &mut Header) -> Result<Option<String>> {
         header.set("tokenizer.ggml.add_space_prefix", prefix);
         return Ok(None);
     }
-    let splitter = splitter_name(&splitting);
+    let splitter = match splitter_name(&splitting) {
+        // Both split alike. Llama 3's then takes a word that is a token as it is, where Granite 4's merges up to it.
+        Some("llama-bpe") if file.get("model.ignore_merges")? != Some(true) => Some("dbrx"),
+        name => name,
+    };
     header.set("tokenizer.ggml.model", "gpt2");
     header.set("tokenizer.ggml.pre", splitter.unwrap_or("gpt-2"));
     header.set("tokenizer.ggml.merges", merges.iter().map(String::as_str).collect::<Vec<_>>());
     Ok(splitter.is_none().then(|| {
         format!(
-            "the `pre_tokenizer` of {} is not Qwen's, Llama 3's, SmolLM's or GPT-2's: llama.cpp will split text as \
-             GPT-2 does, and may get other tokens than training did",
+            "the `pre_tokenizer` of {} is not Qwen's, Llama 3's, Mistral's, SmolLM's or GPT-2's: llama.cpp will split \
+             text as GPT-2 does, and may get other tokens than training did",
             path.display()
         )
     }))

@@ -6,6 +6,8 @@ mod chat;
 mod config;
 mod family;
 mod files;
+#[cfg(test)]
+pub mod fixture;
 mod folder;
 mod json;
 mod layer;
@@ -32,7 +34,7 @@ pub use json::JsonFile;
 pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
 pub use layout::{Joined, Layout, TensorSpec};
 pub use lora::merge_lora;
-pub use rope::{Rope, RopeScaling};
+pub use rope::{Rope, RopeScaling, Yarn};
 pub use rotary::{AttentionTemperature, Rotary};
 pub use save::write_safetensors;
 pub use tensors::{Key, Param, Role, TensorKind};

@@ -1,22 +1,17 @@
 //! Holds each family against what transformers computes for it. `checks/make_fixtures.py` writes the fixtures.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
-use serde_json::json;
-use tempfile::TempDir;
+use safetensors::SafeTensors;
 
 use super::Cpu;
 use crate::backend::{
-    Backend, Device, KvFormat, MemoryLimits, PackedGroup, Pass, Precision, Setup, Training, Workload,
+    Backend, Device, KvFormat, MemoryLimits, Packed, Precision, Scorer, Setup, SharedPrompt, Training, Workload,
 };
-use crate::model::Model;
+use crate::model::{Model, fixture};
 use crate::quant::Format;
-use crate::random;
-use crate::rollout::{self, Answer, Options, Request};
+use crate::rollout::{self, Options, Request};
+use crate::sequence::Sequence;
 
 /// For each log-prob. Both sides compute in f32 and differ in the order of sums: some hundred roundings of 2^-24, on
 /// logits and attention scores of up to 20.
@@ -32,8 +27,8 @@ struct Reference {
 }
 
 impl Reference {
-    fn read(fixture: &Path) -> Self {
-        let bytes = fs::read(fixture.join("reference.safetensors")).unwrap();
+    fn read(name: &str) -> Self {
+        let bytes = fs::read(fixture::path(name).join("reference.safetensors")).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let [prompt, answer, logprobs] = ["prompt", "answer", "logprobs"].map(|name| file.tensor(name).unwrap());
         Self {
@@ -55,26 +50,6 @@ impl Reference {
     }
 }
 
-/// The twin of `weights` in `checks/make_fixtures.py`.
-fn weights(seed: u64, name: &str, shape: &[usize]) -> Vec<f32> {
-    let elements = shape.iter().product::<usize>() as u64;
-    let centred = (0..elements).map(|index| (random::draw(seed, index) >> 56) as f32 - 128.0);
-    centred.map(|value| if name.ends_with("norm.weight") { 1.0 + value / 256.0 } else { value / 512.0 }).collect()
-}
-
-fn write_model(fixture: &Path, folder: &Path) {
-    let shapes: BTreeMap<String, Vec<usize>> =
-        serde_json::from_slice(&fs::read(fixture.join("tensors.json")).unwrap()).unwrap();
-    let values: Vec<_> = shapes.iter().zip(0..).map(|((name, shape), seed)| weights(seed, name, shape)).collect();
-    let tensors = shapes.iter().zip(&values).map(|((name, shape), values)| {
-        (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
-    });
-    fs::write(folder.join("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
-    fs::copy(fixture.join("config.json"), folder.join("config.json")).unwrap();
-    let tokenizer = json!({"model": {"type": "WordLevel", "vocab": {"<unk>": 0}, "unk_token": "<unk>"}});
-    fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
-}
-
 fn load(model: &Model, tokens: usize) -> Box<dyn Backend> {
     let setup = Setup {
         config: model.config.clone(),
@@ -91,20 +66,20 @@ fn load(model: &Model, tokens: usize) -> Box<dyn Backend> {
 }
 
 fn score(backend: &mut dyn Backend, prompt: &[u32], answers: Vec<&[u32]>) -> Vec<f32> {
-    backend.forward(&[PackedGroup { prompt, answers }], Pass::Score, 1.0).unwrap().logprobs
+    let sequences: Vec<_> = answers.into_iter().map(Sequence::of).collect();
+    let batch = Packed::new(&[SharedPrompt { prompt, sequences: sequences.iter().collect() }]);
+    backend.learner().unwrap().score(Scorer::Policy, &batch, 1.0).unwrap().logprobs
 }
 
-fn greedy(backend: &mut dyn Backend, prompt: &[u32], max_tokens: usize) -> Answer {
+fn greedy(backend: &mut dyn Backend, prompt: &[u32], max_tokens: usize) -> Sequence {
     let request = Request { prompt, seeds: vec![0], forced_lengths: None };
     let options = Options { max_tokens, temperature: 0.0, stop_ids: &[], stop_text: None };
-    rollout::generate(backend, &[request], &options, &mut |_| Ok(())).unwrap().groups.remove(0).remove(0)
+    let mut rollout = rollout::generate(&mut *backend.engine(), &[request], &options, &mut |_| Ok(())).unwrap();
+    rollout.groups.remove(0).remove(0).sequence
 }
 
 fn assert_matches_transformers(name: &str) {
-    let fixture = Path::new("tests/fixtures/families").join(name);
-    let folder = TempDir::new().unwrap();
-    write_model(&fixture, folder.path());
-    let reference = Reference::read(&fixture);
+    let (folder, reference) = (fixture::write_model(name), Reference::read(name));
     let tokens = &reference.tokens;
     let backend = &mut *load(&Model::open(folder.path()).unwrap(), tokens.len());
 
@@ -130,17 +105,29 @@ fn assert_matches_transformers(name: &str) {
     }
 }
 
-#[test]
-fn qwen3() {
-    assert_matches_transformers("qwen3");
+/// A test for each fixture.
+macro_rules! families {
+    ($($test:ident: $fixture:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            assert_matches_transformers($fixture);
+        }
+    )*};
 }
 
-#[test]
-fn qwen2() {
-    assert_matches_transformers("qwen2");
-}
-
-#[test]
-fn llama_with_llama3_rope() {
-    assert_matches_transformers("llama");
+families! {
+    qwen3: "qwen3",
+    qwen2: "qwen2",
+    llama_with_llama3_rope: "llama",
+    smollm3: "smollm3",
+    granite: "granite",
+    granite_4: "granitemoehybrid",
+    granite_4_without_rope: "granitemoehybrid-nope",
+    mistral: "mistral",
+    ministral3: "ministral3",
+    ministral3_beside_a_vision_tower: "mistral3",
+    mistral_beside_a_vision_tower: "mistral3-untied",
+    yarn: "qwen3-yarn",
+    yarn_untruncated: "qwen2-yarn-untruncated",
+    yarn_with_an_attention_factor: "smollm3-yarn-attention-factor",
 }
