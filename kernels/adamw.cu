@@ -1,35 +1,56 @@
-// The gradient's norm, and AdamW in one pass over flat f32 arrays.
+// The gradient's norm, and AdamW in one pass over flat f32 arrays. A thread takes PER_THREAD elements at a time.
 #include "prelude.cuh"
 
-KERNEL(THREADS) sum_squares(const float* gradient, u64 elements, float* partials) {
+struct SumSquaresParams {
+    const float* gradient;  // [elements]
+    u64 elements;
+    float* partials;  // [blocks]
+};
+
+KERNEL(THREADS) sum_squares(const SumSquaresParams p) {
+    const u64 grid_stride = (u64)PER_THREAD * THREADS * gridDim.x;
     float sum = 0;
-    _Pragma("unroll 4") for (u64 at = 4 * global_thread(); at < elements; at += 4ull * THREADS * gridDim.x) {
-        float values[4];
-        load<4>(values, gradient + at);
-        UNROLL for (int i = 0; i < 4; ++i) sum += values[i] * values[i];
+    _Pragma("unroll 4") for (u64 at = PER_THREAD * global_thread(); at < p.elements; at += grid_stride) {
+        float values[PER_THREAD];
+        load<PER_THREAD>(values, p.gradient + at);
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) sum += values[i] * values[i];
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+    if (threadIdx.x == 0) p.partials[blockIdx.x] = sum;
 }
 
-// The first `decayed` elements are multiplied by `decay`. The rates are 1 - beta.
-KERNEL(THREADS) adamw(float* weights, const float* gradient, float* first_moment, float* second_moment, u64 elements,
-                      u64 decayed, float gradient_scale, float first_rate, float second_rate, float step_size,
-                      float root_correction, float eps, float decay) {
-    const u64 at = 4 * global_thread();
-    if (at >= elements) return;
-    float weight[4], slope[4], first[4], second[4];
-    load<4>(weight, weights + at);
-    load<4>(slope, gradient + at);
-    load<4>(first, first_moment + at);
-    load<4>(second, second_moment + at);
-    UNROLL for (int i = 0; i < 4; ++i) {
-        const float scaled = slope[i] * gradient_scale;
-        first[i] += first_rate * (scaled - first[i]);
-        second[i] += second_rate * (scaled * scaled - second[i]);
-        weight[i] = weight[i] * (at < decayed ? decay : 1) - step_size * first[i] / (sqrtf(second[i]) / root_correction + eps);
+struct AdamWParams {
+    float* weights;         // [elements]
+    const float* gradient;  // [elements]
+    float* first_moment;    // [elements]
+    float* second_moment;   // [elements]
+    u64 elements;
+    u64 decayed;  // the weights before this index are multiplied by `decay`
+    float gradient_scale;
+    float one_minus_beta1;
+    float one_minus_beta2;
+    float step_size;              // lr / (1 - beta1^step)
+    float bias_correction2_sqrt;  // sqrt(1 - beta2^step)
+    float eps;
+    float decay;  // 1 - lr weight_decay
+};
+
+KERNEL(THREADS) adamw(const AdamWParams p) {
+    const u64 at = PER_THREAD * global_thread();
+    if (at >= p.elements) return;
+    float weight[PER_THREAD], gradient[PER_THREAD], m[PER_THREAD], v[PER_THREAD];
+    load<PER_THREAD>(weight, p.weights + at);
+    load<PER_THREAD>(gradient, p.gradient + at);
+    load<PER_THREAD>(m, p.first_moment + at);
+    load<PER_THREAD>(v, p.second_moment + at);
+    const float decay = at < p.decayed ? p.decay : 1;
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) {
+        const float scaled = gradient[i] * p.gradient_scale;
+        m[i] += p.one_minus_beta1 * (scaled - m[i]);
+        v[i] += p.one_minus_beta2 * (scaled * scaled - v[i]);
+        weight[i] = weight[i] * decay - p.step_size * m[i] / (sqrtf(v[i]) / p.bias_correction2_sqrt + p.eps);
     }
-    store<4>(weights + at, weight);
-    store<4>(first_moment + at, first);
-    store<4>(second_moment + at, second);
+    store<PER_THREAD>(p.weights + at, weight);
+    store<PER_THREAD>(p.first_moment + at, m);
+    store<PER_THREAD>(p.second_moment + at, v);
 }

@@ -1,269 +1,273 @@
-// One decode step of attention, fused with bias, q/k norm, RoPE and the write of the new key and value.
+// One decode step of paged attention, fused with bias, q/k norm, RoPE and the write of the new key and value.
 //
-// A block takes one KV head of one row, with up to 8 of its query heads, and one of gridDim.z shares of its pages.
-// Each warp streams whole pages straight into tensor-core operands. The rows of a group are adjacent and run together,
-// so their prompt's pages come from device memory once and from L2 after that.
+// A block takes one KV head of one row, with up to 8 of its query heads. Each warp streams whole pages straight into
+// mma fragments (kv_fragments.cuh), with an online softmax of its own. The rows of a group are adjacent and run
+// together, so their prompt's pages come from device memory once, and from L2 after that.
 //
-// With TEAM_ROWS above 1 the shares are a team's rows instead. Each block then holds the whole team's queries, and
-// takes its own row's pages and one share of the prompt's.
-#include "decode_row.cuh"
-#include "kv_page.cuh"
+// Several blocks may share a query's keys (decode_work.cuh), in one of two ways:
+//
+//   split-KV  as in Flash-Decoding, a small batch splits each row's pages among gridDim.z blocks
+//   cascade   as in FlashInfer, up to CASCADE_ROWS rows with one long prefix attend to it together. Each member's block
+//             holds the queries of all, and reads one split of the prefix and then its own row's pages
+//
+// The stages: prepare_heads, attend_page for each page, merge_warps and, in the last block to arrive, merge_splits.
+#include "decode_work.cuh"
 
-constexpr int WARPS = THREADS / 32;
-constexpr int GROUP_HEADS = HEADS / KV_HEADS;
-constexpr int BLOCKS_PER_KV_HEAD = div_ceil(GROUP_HEADS, 8);
-constexpr int QUERIES = div_ceil(GROUP_HEADS, BLOCKS_PER_KV_HEAD);
-constexpr bool TEAMS = TEAM_ROWS > 1;
-constexpr int SLOTS = TEAM_ROWS * QUERIES;
-// int8 codes turn into fp16 faster than into bf16.
-constexpr bool F16 = INT8 || FP16;
-constexpr int KEY_WORDS = TOKEN_BYTES / 16;
-constexpr int VALUE_WORDS = TOKEN_BYTES / 32;
-constexpr int VALUE_RUN = VALUE_WORDS < 4 ? VALUE_WORDS : 4;
-constexpr int WORD_CHANNELS = INT8 ? 4 : 2;
-// Fewer pages than this are not worth a block of their own.
-constexpr int SHARE_PAGES = 4 * WARPS;
-// A share's result for one query: its weighted values, its largest score and its sum of weights.
-constexpr int RESULT_WIDTH = HEAD_DIM + 4;
-static_assert(SLOTS <= 8 && THREADS >= (SLOTS + 2) * HEAD_LANES);
+// Attention over some of a query's keys: the sum of weighted values, then the row max and the row sum, then padding.
+static_assert(PARTIAL_WIDTH >= HEAD_DIM + 2 && PARTIAL_WIDTH % 4 == 0);
+using WarpPartials = float[WARPS][SLOTS][PARTIAL_WIDTH];
+using Queries = half[SLOTS][HEAD_DIM];
 
-struct Page {
-    const u8* bytes;
-    int tokens;
-};
+// The threads that prepare the queries' slots are followed by those of the new key, and of the new value.
+constexpr int KEY_SLOT = SLOTS, VALUE_SLOT = SLOTS + 1;
+static_assert(THREADS >= (VALUE_SLOT + 1) * HEAD_LANES);
 
-// The bytes that `selector` sets under 0x64, less the 1024 + 128 which that and the stored bias add.
-DEVICE u32 widen_codes(u32 word, u32 selector) { return subtract_pairs<true>(__byte_perm(word, 0x64646464, selector), 0x64806480); }
+// Stage 1: takes the block's queries to shared memory, and the new key and value to their page.
+DEVICE void prepare_heads(const DecodeAttentionParams& p, const Work& work, const PageRange& range, Queries& queries) {
+    const int warp = threadIdx.x / 32, slot = threadIdx.x / HEAD_LANES;
+    if (warp * (32 / HEAD_LANES) > VALUE_SLOT) return;
+    // Slots without a row or a head repeat the last one, as the whole warp must take part in the sums.
+    const bool is_query = slot < SLOTS;
+    const int row = CASCADE && is_query ? work.first_row + min(slot / BLOCK_HEADS, work.members - 1) : blockIdx.y;
+    const int head = is_query ? work.first_head + min(slot % BLOCK_HEADS, work.heads - 1)
+                              : HEADS + work.kv_head + (slot > KEY_SLOT) * KV_HEADS;
+    const HeadVector weights = head_weights(p.norms_or_bias, head);
+    const HeadVector cos_sin = read_cos_sin(p.cos_sin, work.row.prefix_tokens + p.rows[row].own_tokens, head);
+    u8* newest = range.bytes(range.number(work.newest_page));
 
-DEVICE int lane_token(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8; }
+    await_previous_kernel();
+    HeadVector vector = HeadVector::read(p.qkv + (u64)row * QKV_WIDTH + head * HEAD_DIM);
+    prepare_head(vector, head, weights, cos_sin, p.eps);
+    if (INT8) spread_outliers(vector, head, p.norms_or_bias);
+    // The split that reads the newest page also writes it.
+    const bool writes = work.newest_page < range.end && (slot == KEY_SLOT || slot == VALUE_SLOT);
+    store_in_page(newest, work.row.own_tokens % PAGE_TOKENS, vector, slot > KEY_SLOT, writes);
+    if (is_query) {
+        UNROLL for (int side = 0; side < 2; ++side)
+            store<8, MMA_F16>(queries[slot] + first_channel(side), vector.at + 8 * side);
+    }
+}
 
-// A token that a page lacks keeps the words of an earlier one, which are finite and get a weight of 0.
-struct Keys {
-    u32 words[2][KEY_WORDS], scales[4];
+// A warp's online softmax over its pages. For scores, a lane's query is slot lane / 4.
+struct WarpAttention {
+    // The A operand of Q K'. Eight queries fill only its upper rows, so the lower ones hold their next 16 channels,
+    // and of each product only one half is used.
+    u32 query[HEAD_DIM / 32][4];
+    const float scale_log2 = LOG2_E * rsqrtf(HEAD_DIM) / (INT8 ? LARGEST_CODE : 1);
+    // O' is channels by queries: acc[2 own + c] is for channel `Values::channel(own)` and slot 2 (lane % 4) + c.
+    float acc[HEAD_DIM / 4] = {};
+    // In powers of two. The four lanes of a query each have a part of its sum.
+    float row_max = MINUS_HUGE, row_sum = 0;
 
-    DEVICE void fetch(Page page) {
-        const int lane = threadIdx.x % 32;
-        const u8* own = page.bytes + key_offset(lane / 4, lane % 4 * 16);
-        UNROLL for (int j = 0; j < 2; ++j) {
-            UNROLL for (int word = 0; word < KEY_WORDS; word += 4)
-                load_streaming<4>(words[j] + word, own + key_offset(8 * j, 16 * word), 8 * j + lane / 4 < page.tokens);
+    DEVICE WarpAttention(const Queries& queries) {
+        const half* own = queries[min((int)threadIdx.x % 32 / 4, SLOTS - 1)];
+        UNROLL for (int pair = 0; pair < HEAD_DIM / 8; ++pair)
+            query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(own + Keys::channel(pair));
+    }
+
+    // Of the lane's four tokens. All but the page's first `visible` are masked.
+    DEVICE void score(float (&scores)[4], const Keys& keys, int visible) const {
+        // For each 8 keys, two products: the first counts in its upper rows, and the second in its lower rows.
+        float products[2][8] = {};
+        UNROLL for (int pair = 0; pair < HEAD_DIM / 8; pair += 2) {
+            UNROLL for (int j = 0; j < 2; ++j) {
+                float* product = products[j] + pair % 4 * 2;
+                mma<MMA_F16>(product, query[pair / 4], keys.operand(j, pair), keys.operand(j, pair + 1));
+            }
         }
-        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), false), page.tokens > 0);
-    }
-
-    // The channel of a lane's operand pair. Any order serves, as long as the queries have the same.
-    static DEVICE int channel(int pair) {
-        constexpr int RUN = 4 * WORD_CHANNELS;
-        return (2 * pair / RUN * 4 + threadIdx.x % 4) * RUN + 2 * pair % RUN;
-    }
-
-    DEVICE u32 operand(int j, int pair) const {
-        if constexpr (INT8) return widen_codes(words[j][pair / 2], pair % 2 ? 0x4342 : 0x4140);
-        else return words[j][pair];
-    }
-};
-
-struct Values {
-    u32 words[4][VALUE_WORDS], scales[4];
-
-    DEVICE void fetch(Page page) {
-        const u8* own = page.bytes + value_offset(lane_token(0), threadIdx.x % 32 / 4 * 4 * VALUE_RUN);
         UNROLL for (int i = 0; i < 4; ++i) {
-            UNROLL for (int word = 0; word < VALUE_WORDS; word += VALUE_RUN)
-                load_streaming<VALUE_RUN>(words[i] + word, own + (i % 2 + i / 2 * 8) * TOKEN_BYTES + 32 * word,
-                                          lane_token(i) < page.tokens);
+            const float scale = INT8 ? scale_log2 * __uint_as_float(keys.scales[i]) : scale_log2;
+            const float upper = products[i / 2][i % 2], lower = products[i / 2][6 + i % 2];
+            scores[i] = lane_token(i) < visible ? (upper + lower) * scale : MINUS_HUGE;
         }
-        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), true), page.tokens > 0);
     }
 
-    // The channel behind a lane's operand `tile`.
-    static DEVICE int channel(int tile) {
-        constexpr int RUN = VALUE_RUN * WORD_CHANNELS;
-        return (tile / RUN * 8 + threadIdx.x % 32 / 4) * RUN + tile % RUN;
+    // Turns scores into weights, with the values' int8 scales folded in, and rescales what came before.
+    DEVICE void softmax(float (&scores)[4], const Values& values, int tokens) {
+        const float page_max = warp_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])));
+        const float new_max = fmaxf(row_max, page_max), rescale = fast_exp2(row_max - new_max);
+        row_max = new_max;
+        row_sum *= rescale;
+        UNROLL for (int i = 0; i < 4; ++i) {
+            scores[i] = fast_exp2(scores[i] - row_max);
+            row_sum += scores[i];
+            // The scale of a token that the page lacks may be anything, even NaN.
+            if (INT8) scores[i] = lane_token(i) < tokens ? scores[i] * __uint_as_float(values.scales[i]) : 0;
+        }
+        if (__any_sync(FULL_MASK, rescale != 1)) {
+            // A lane's accumulators are for two other queries than its scores.
+            const int source = threadIdx.x % 4 * 8;
+            const float own[2] = {__shfl_sync(FULL_MASK, rescale, source), __shfl_sync(FULL_MASK, rescale, source + 4)};
+            UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i) acc[i] *= own[i % 2];
+        }
     }
 
-    // One channel of two neighbouring tokens.
-    DEVICE u32 operand(int j, int tile) const {
-        const int word = tile / WORD_CHANNELS;
-        const u32 both = __byte_perm(words[2 * j][word], words[2 * j + 1][word], (INT8 ? tile / 2 : tile) % 2 ? 0x7632 : 0x5410);
-        return INT8 ? widen_codes(both, tile % 2 ? 0x4341 : 0x4240) : both;
+    // O' += V' P'. The scores' accumulators already have the layout of a B fragment.
+    DEVICE void accumulate(const float (&weights)[4], const Values& values) {
+        UNROLL for (int own = 0; own < HEAD_DIM / 8; own += 2) {
+            const u32 a[4] = {values.operand(0, own), values.operand(0, own + 1), values.operand(1, own),
+                              values.operand(1, own + 1)};
+            const u32 first = pack<MMA_F16>(weights[0], weights[1]), second = pack<MMA_F16>(weights[2], weights[3]);
+            mma<MMA_F16>(acc + 2 * own, a, first, second);
+        }
+    }
+
+    // Stage 2. Keys and values are each replaced with the next page's as soon as they are used.
+    DEVICE void attend_page(Keys& keys, Values& values, int tokens, bool is_visible, Page next) {
+        float scores[4];
+        score(scores, keys, is_visible ? tokens : 0);
+        keys.fetch(next);
+        softmax(scores, values, tokens);
+        accumulate(scores, values);
+        values.fetch(next);
+    }
+
+    DEVICE void write(float (&partials)[SLOTS][PARTIAL_WIDTH]) const {
+        const int lane = threadIdx.x % 32;
+        const float2 statistics = make_float2(row_max, warp_sum<4>(row_sum));
+        if (lane / 4 < SLOTS && lane % 4 == 0) *(float2*)(partials[lane / 4] + HEAD_DIM) = statistics;
+        UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i)
+            if (const int slot = lane % 4 * 2 + i % 2; slot < SLOTS) partials[slot][Values::channel(i / 2)] = acc[i];
     }
 };
 
-// Four channels of a softmax-weighted sum, merged from parts.
+// Four channels of a query's output, merged from partials.
 struct Merged {
-    float values[4] = {}, top = MINUS_HUGE, weight = 0;
+    float values[4] = {}, row_max = MINUS_HUGE, row_sum = 0;
 
+    // `statistics` is the partial's row max and row sum.
     DEVICE void add(float4 part, float2 statistics) {
-        const float new_top = fmaxf(top, statistics.x), old = fast_exp2(top - new_top), fresh = fast_exp2(statistics.x - new_top);
-        values[0] = values[0] * old + part.x * fresh;
-        values[1] = values[1] * old + part.y * fresh;
-        values[2] = values[2] * old + part.z * fresh;
-        values[3] = values[3] * old + part.w * fresh;
-        weight = weight * old + statistics.y * fresh;
-        top = new_top;
+        const float new_max = fmaxf(row_max, statistics.x);
+        const float rescale = fast_exp2(row_max - new_max), part_scale = fast_exp2(statistics.x - new_max);
+        values[0] = values[0] * rescale + part.x * part_scale;
+        values[1] = values[1] * rescale + part.y * part_scale;
+        values[2] = values[2] * rescale + part.z * part_scale;
+        values[3] = values[3] * rescale + part.w * part_scale;
+        row_sum = row_sum * rescale + statistics.y * part_scale;
+        row_max = new_max;
     }
 
-    DEVICE void finish(half* to) {
-        const float factor = __fdividef(INT8 ? 1.0f / 127 : 1.0f, weight);
+    DEVICE void write_partial(float* partial, int channel) const {
+        store<4>(partial + channel, values);
+        if (channel == 0) *(float2*)(partial + HEAD_DIM) = make_float2(row_max, row_sum);
+    }
+
+    DEVICE void write_output(half* to) {
+        const float factor = __fdividef(INT8 ? 1.0f / LARGEST_CODE : 1.0f, row_sum);
         UNROLL for (int i = 0; i < 4; ++i) values[i] *= factor;
         store<4>(to, values);
     }
 };
 
-KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const float* projected, const DecodeRow* rows, const u32* tables, u8* pages,
-                                    const float* cos_sin, const float* vectors, float eps, half* output, float* spill,
-                                    u32* arrivals, const Seat* seats) {
-    __shared__ __align__(16) half queries[SLOTS][HEAD_DIM];
-    __shared__ __align__(16) float results[WARPS][SLOTS][RESULT_WIDTH];
+// Where the results of a block's heads go.
+struct Destination {
+    half* out;
+    float* workspace;
+    int max_splits;
+    int elements;  // channels in all of the block's live slots
+
+    DEVICE Destination(const DecodeAttentionParams& p, const Work& work) {
+        const u64 first_head = (u64)work.first_row * HEADS + work.first_head;
+        max_splits = work.max_splits;
+        out = p.out + first_head * HEAD_DIM;
+        workspace = p.workspace + first_head * max_splits * PARTIAL_WIDTH;
+        elements = work.members * work.heads * HEAD_DIM;
+    }
+
+    DEVICE float* partial(int head, int split) const { return workspace + (head * max_splits + split) * PARTIAL_WIDTH; }
+};
+
+// Stage 3: to the output if the block is the only split, and otherwise to the workspace.
+DEVICE void merge_warps(const Work& work, const Destination& to, const WarpPartials& partials) {
+    for (int at = 4 * threadIdx.x; at < to.elements; at += 4 * THREADS) {
+        const int slot = at / HEAD_DIM, head = Work::head_of(slot), channel = at % HEAD_DIM;
+        Merged merged;
+        UNROLL for (int warp = 0; warp < WARPS; ++warp) {
+            const float* partial = partials[warp][slot];
+            merged.add(*(const float4*)(partial + channel), *(const float2*)(partial + HEAD_DIM));
+        }
+        if (work.splits == 1) merged.write_output(to.out + head * HEAD_DIM + channel);
+        else merged.write_partial(to.partial(head, work.split), channel);
+    }
+}
+
+// Stage 4: in the splits' order, whichever block does it. Several load together, so that their latencies overlap.
+DEVICE void merge_splits(const Work& work, const Destination& to) {
+    constexpr int RUN = 8;
+    for (int at = 4 * threadIdx.x; at < to.elements; at += 4 * THREADS) {
+        const int head = Work::head_of(at / HEAD_DIM), channel = at % HEAD_DIM;
+        Merged merged;
+        for (int first = 0; first < work.splits; first += RUN) {
+            float4 parts[RUN];
+            float2 statistics[RUN];
+            UNROLL for (int i = 0; i < RUN; ++i) {
+                const float* partial = to.partial(head, min(first + i, work.splits - 1));
+                parts[i] = __ldcg((const float4*)(partial + channel));
+                statistics[i] = __ldcg((const float2*)(partial + HEAD_DIM));
+            }
+            UNROLL for (int i = 0; i < RUN; ++i)
+                if (first + i < work.splits) merged.add(parts[i], statistics[i]);
+        }
+        merged.write_output(to.out + head * HEAD_DIM + channel);
+    }
+}
+
+// The first blocks start while the projection still runs and memory is idle, so each warp asks for two pages.
+DEVICE void prefetch_first_pages(const PageRange& range, int first_index) {
+#if HOPPER
+    const int lane = threadIdx.x % 32, index = first_index + lane * WARPS;
+    if (blockIdx.y * gridDim.x * gridDim.z < EARLY_BLOCKS && lane < 2 && index < range.end)
+        prefetch_to_l2(range.bytes(range.number(index)), PAGE_HEAD_BYTES);
+#endif
+}
+
+KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionParams p) {
+    __shared__ __align__(16) Queries queries;
+    __shared__ __align__(16) WarpPartials partials;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int kv_head = blockIdx.x / BLOCKS_PER_KV_HEAD, skipped = blockIdx.x % BLOCKS_PER_KV_HEAD * QUERIES;
-    const int first_head = kv_head * GROUP_HEADS + skipped, live_queries = min(QUERIES, GROUP_HEADS - skipped);
-    const DecodeRow row = rows[blockIdx.y];
-    const int prefix_pages = div_ceil(row.prefix_tokens, PAGE_TOKENS), last = prefix_pages + row.own_tokens / PAGE_TOKENS;
-    const Seat seat = TEAMS ? seats[blockIdx.y] : Seat{};
-    const int first_row = blockIdx.y - seat.before, members = seat.before + 1 + seat.after;
-    const int share = TEAMS ? seat.before : blockIdx.z, most_shares = TEAMS ? TEAM_ROWS : gridDim.z;
-    const int shares = TEAMS ? members : min(most_shares, div_ceil(last + 1, SHARE_PAGES));
-    // A row that is over still owes its share to the rest of its team.
-    bool needed = false;
-    UNROLL for (int member = 0; member < TEAM_ROWS; ++member) needed |= rows[first_row + min(member, members - 1)].running();
-    if (!needed || share >= shares) {
+    const Work work(p);
+    if (!work.is_needed(p.rows)) {
         // A kernel counts as done when its blocks are, so one must wait, or the next could overtake the previous.
         if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_previous_kernel();
         return;
     }
-    // A member's share of the prompt is counted as if it lay just before its own pages.
-    const int moved = TEAMS ? prefix_pages - prefix_pages * (share + 1) / shares : 0;
-    // One that is over leaves its own pages alone: it may have no page for another token.
-    const int end = TEAMS ? (row.running() ? last + 1 : prefix_pages) : (last + 1) * (share + 1) / shares;
-    auto page_number = [&](int index) { return index < end ? tables[row.table + index - (index < prefix_pages) * moved] : 0; };
-    auto locate = [&](int index, u32 number) {
-        const int left = index < prefix_pages ? row.prefix_tokens - PAGE_TOKENS * (index - moved)
-                                              : row.own_tokens + 1 - PAGE_TOKENS * (index - prefix_pages);
-        return Page{page_head(pages, number, kv_head), index < end ? left : 0};
-    };
 
-    int index = (TEAMS ? prefix_pages : last + 1) * share / shares + moved + warp;
-    Page page = locate(index, page_number(index));
-    u32 next_number = page_number(index + WARPS);
-#if HOPPER
-    // The first blocks start while the projection still runs and memory is idle.
-    if (blockIdx.y * gridDim.x * gridDim.z < EARLY_BLOCKS && lane < 2 && index + lane * WARPS < end)
-        prefetch_to_l2(page_head(pages, page_number(index + lane * WARPS), kv_head), PAGE_HEAD_BYTES);
-#endif
+    // The warps take the pages in turn. A page is fetched one turn ahead, and its number two.
+    const PageRange range(p, work);
+    int index = range.begin + warp;
+    Page page = range.page(index, range.number(index));
+    u32 next_number = range.number(index + WARPS);
+    prefetch_first_pages(range, index);
+    prepare_heads(p, work, range, queries);
 
-    const int slot = threadIdx.x / HEAD_LANES;
-    if (warp * (32 / HEAD_LANES) < SLOTS + 2) {
-        const int owner = TEAMS && slot < SLOTS ? first_row + min(slot / QUERIES, members - 1) : blockIdx.y;
-        const int head = slot < SLOTS ? first_head + min(slot % QUERIES, live_queries - 1) : HEADS + kv_head + (slot > SLOTS) * KV_HEADS;
-        const HeadVector weights = head_weights(vectors, head);
-        const HeadVector turn = read_cos_sin(cos_sin, row.prefix_tokens + rows[owner].own_tokens, head);
-        u8* newest = page_head(pages, page_number(last), kv_head);
-        await_previous_kernel();
-        HeadVector vector = HeadVector::read(projected + (u64)owner * QKV_WIDTH + head * HEAD_DIM);
-        prepare_head(vector, head, weights, turn, eps);
-        if (INT8) spread_outliers(vector, head, vectors);
-        store_in_page(newest, row.own_tokens % PAGE_TOKENS, vector, slot > SLOTS,
-                      last < end && (slot == SLOTS || slot == SLOTS + 1));
-        if (slot < SLOTS) {
-            UNROLL for (int side = 0; side < 2; ++side) store<8, F16>(queries[slot] + first_channel(side), vector.at + 8 * side);
-        }
-    }
-    // The newest page is whole only after the barrier.
+    // Older pages are fetched at once, but the newest only after the barrier.
+    const Page older = {page.bytes, index == work.newest_page ? 0 : page.tokens};
     Keys keys = {};
     Values values = {};
-    keys.fetch({page.bytes, index == last ? 0 : page.tokens});
-    values.fetch({page.bytes, index == last ? 0 : page.tokens});
+    keys.fetch(older);
+    values.fetch(older);
     await_previous_kernel();
-    __syncthreads();
-    if (index == last) {
+    __syncthreads();  // the queries and the newest page are whole
+    if (index == work.newest_page) {
         keys.fetch(page);
         values.fetch(page);
     }
 
-    // Scores are queries by keys, and lane / 4 is a lane's query. Eight queries fill half of an operand, so its lower
-    // rows hold their next 16 channels, and each product is read on one side only.
-    u32 query[HEAD_DIM / 32][4];
-    UNROLL for (int pair = 0; pair < HEAD_DIM / 8; ++pair)
-        query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(queries[min(lane / 4, SLOTS - 1)] + Keys::channel(pair));
-    const float score_scale = LOG2_E * rsqrtf(HEAD_DIM) / (INT8 ? 127 : 1);
-    // Sums are channels by queries: sums[2 tile + c] is for query 2 (lane % 4) + c.
-    float sums[HEAD_DIM / 4] = {}, top = MINUS_HUGE, weight = 0;
-    for (; index < end; index += WARPS) {
-        const Page next = locate(index + WARPS, next_number);
-        next_number = page_number(index + 2 * WARPS);
-        float scores[4], sides[2][8] = {};
-        UNROLL for (int pair = 0; pair < HEAD_DIM / 8; pair += 2) {
-            UNROLL for (int j = 0; j < 2; ++j)
-                mma<F16>(sides[j] + pair % 4 * 2, query[pair / 4], keys.operand(j, pair), keys.operand(j, pair + 1));
-        }
-        const int visible = !TEAMS || index < prefix_pages || lane / 4 / QUERIES == share ? page.tokens : 0;
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const float scale = INT8 ? score_scale * __uint_as_float(keys.scales[i]) : score_scale;
-            scores[i] = lane_token(i) < visible ? (sides[i / 2][i % 2] + sides[i / 2][6 + i % 2]) * scale : MINUS_HUGE;
-        }
-        keys.fetch(next);
-
-        const float new_top = fmaxf(top, lanes_max<4>(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]))));
-        const float shrink = fast_exp2(top - new_top);
-        top = new_top;
-        weight *= shrink;
-        UNROLL for (int i = 0; i < 4; ++i) {
-            scores[i] = fast_exp2(scores[i] - top);
-            weight += scores[i];
-            if (INT8) scores[i] = lane_token(i) < page.tokens ? scores[i] * __uint_as_float(values.scales[i]) : 0;
-        }
-        if (__any_sync(WHOLE_WARP, shrink != 1)) {
-            const float shrinks[2] = {__shfl_sync(WHOLE_WARP, shrink, lane % 4 * 8), __shfl_sync(WHOLE_WARP, shrink, lane % 4 * 8 + 4)};
-            UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i) sums[i] *= shrinks[i % 2];
-        }
-        UNROLL for (int tile = 0; tile < HEAD_DIM / 8; tile += 2) {
-            const u32 a[4] = {values.operand(0, tile), values.operand(0, tile + 1), values.operand(1, tile), values.operand(1, tile + 1)};
-            mma<F16>(sums + 2 * tile, a, pack<F16>(scores[0], scores[1]), pack<F16>(scores[2], scores[3]));
-        }
-        values.fetch(next);
+    WarpAttention attention(queries);
+    for (; index < range.end; index += WARPS) {
+        const Page next = range.page(index + WARPS, next_number);
+        next_number = range.number(index + 2 * WARPS);
+        // In a cascade, only the member's own queries see its own pages.
+        const bool is_visible = !CASCADE || range.in_prefix(index) || lane / 4 / BLOCK_HEADS == work.split;
+        attention.attend_page(keys, values, page.tokens, is_visible, next);
         page = next;
     }
     let_next_kernel_start();
+    attention.write(partials[warp]);
+    __syncthreads();  // every warp's partials are whole
 
-    weight = lanes_sum<4>(weight);
-    if (lane / 4 < SLOTS && lane % 4 == 0) *(float2*)(results[warp][lane / 4] + HEAD_DIM) = make_float2(top, weight);
-    UNROLL for (int i = 0; i < HEAD_DIM / 4; ++i)
-        if (const int head = lane % 4 * 2 + i % 2; head < SLOTS) results[warp][head][Values::channel(i / 2)] = sums[i];
-    __syncthreads();
-
-    output += ((u64)first_row * HEADS + first_head) * HEAD_DIM;
-    spill += ((u64)first_row * HEADS + first_head) * most_shares * RESULT_WIDTH;
-    auto head_of = [](int slot) { return TEAMS ? slot / QUERIES * HEADS + slot % QUERIES : slot; };
-    for (int at = 4 * threadIdx.x; at < members * live_queries * HEAD_DIM; at += 4 * THREADS) {
-        const int slot = at / HEAD_DIM, head = head_of(slot), channel = at % HEAD_DIM;
-        Merged merged;
-        UNROLL for (int part = 0; part < WARPS; ++part)
-            merged.add(*(const float4*)(results[part][slot] + channel), *(const float2*)(results[part][slot] + HEAD_DIM));
-        if (shares == 1) {
-            merged.finish(output + head * HEAD_DIM + channel);
-        } else {
-            float* result = spill + (head * most_shares + share) * RESULT_WIDTH;
-            store<4>(result + channel, merged.values);
-            if (channel == 0) *(float2*)(result + HEAD_DIM) = make_float2(merged.top, merged.weight);
-        }
-    }
-    if (shares == 1 || !arrives_last(arrivals + first_row * gridDim.x + blockIdx.x, shares)) return;
-    for (int at = 4 * threadIdx.x; at < members * live_queries * HEAD_DIM; at += 4 * THREADS) {
-        const int head = head_of(at / HEAD_DIM), channel = at % HEAD_DIM;
-        Merged merged;
-        for (int first = 0; first < shares; first += 8) {
-            float4 parts[8];
-            float2 statistics[8];
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const float* result = spill + (head * most_shares + min(first + i, shares - 1)) * RESULT_WIDTH;
-                parts[i] = __ldcg((const float4*)(result + channel));
-                statistics[i] = __ldcg((const float2*)(result + HEAD_DIM));
-            }
-            UNROLL for (int i = 0; i < 8; ++i)
-                if (first + i < shares) merged.add(parts[i], statistics[i]);
-        }
-        merged.finish(output + head * HEAD_DIM + channel);
-    }
+    const Destination destination(p, work);
+    merge_warps(work, destination, partials);
+    if (work.splits > 1 && arrives_last(p.arrivals + work.first_row * gridDim.x + blockIdx.x, work.splits))
+        merge_splits(work, destination);
 }

@@ -1,4 +1,4 @@
-// One running answer, which the device advances from step to step. Mirrors `DecodeRow` on the host.
+// One running answer, which the device advances from step to step.
 #pragma once
 #include "prelude.cuh"
 
@@ -9,10 +9,4 @@ struct alignas(16) DecodeRow {
     int table;          // where its page numbers start: the prefix's, then its own
 
     DEVICE bool running() const { return steps_left > 0; }
-};
-
-// How many of a row's team lie before and after it. Mirrors `Seat` on the host.
-struct alignas(8) Seat {
-    int before;
-    int after;
 };

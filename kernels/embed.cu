@@ -1,31 +1,41 @@
-// Starts the engine's folded stream from an embedding in any weight format. One block a token.
+// Starts the engine's folded stream (folded_norm.cuh) from an embedding in any weight format. One block a token.
 #include "folded_norm.cuh"
 #include "weight_tiles.cuh"
 
-KERNEL(THREADS) embed(const u8* weights, const u32* tokens, const float* first_norm, float* residual, half* weighted,
-                      float* squares) {
+struct EmbedParams {
+    const u8* weights;        // [vocab, HIDDEN] halves, or units as in weight_tiles.cuh
+    const u32* tokens;        // [tokens]
+    const float* first_norm;  // [HIDDEN]
+    float* residual;          // these three are the stream
+    half* weighted;
+    float* squares;
+};
+
+KERNEL(THREADS) embed(const EmbedParams p) {
     let_next_kernel_start();
-    const u32 id = tokens[blockIdx.x];
+    const u32 id = p.tokens[blockIdx.x];
 #if BITS < 16
+    // The warps dequantize the token's whole band, unit by unit, and keep its one row.
     __shared__ __align__(16) half row[HIDDEN];
-    for (int slab = threadIdx.x / 32; slab < HIDDEN / 64; slab += THREADS / 32) {
+    for (int unit = threadIdx.x / 32; unit < HIDDEN / 64; unit += THREADS / 32) {
         u32 pairs[4][4];
-        decode_unit(pairs, weights + ((u64)(id / 16) * (HIDDEN / 64) + slab) * UNIT_BYTES);
+        dequantize_unit(pairs, p.weights + ((u64)(id / 16) * (HIDDEN / 64) + unit) * UNIT_BYTES);
         UNROLL for (int pair = 0; pair < 16; ++pair)
-            if (pair_row(pair) == id % 16) *(u32*)(row + 64 * slab + pair_column(pair)) = pairs[pair / 4][pair % 4];
+            if (pair_row(pair) == id % 16) *(u32*)(row + 64 * unit + pair_column(pair)) = pairs[pair / 4][pair % 4];
     }
-    __syncthreads();
+    __syncthreads();  // other threads read the row than wrote it
 #else
-    const half* row = (const half*)weights + (u64)id * HIDDEN;
+    const half* row = (const half*)p.weights + (u64)id * HIDDEN;
 #endif
+    const FoldedStream stream = {p.residual, p.weighted, p.squares, HIDDEN};
     for (int first = 0; first < HIDDEN; first += 4 * THREADS) {
         const int column = first + 4 * threadIdx.x;
         float values[4] = {}, norm[4] = {};
         if (column < HIDDEN) {
             load<4>(values, row + column);
             UNROLL for (int i = 0; i < 4; ++i) values[i] *= MULTIPLIER;
-            load<4>(norm, first_norm + column);
+            load<4>(norm, p.first_norm + column);
         }
-        FoldedStream{residual, weighted, squares, HIDDEN}.write(blockIdx.x, column, values, norm, column < HIDDEN);
+        stream.write(blockIdx.x, column, values, norm, column < HIDDEN);
     }
 }

@@ -1,12 +1,8 @@
 // Where ggml keeps each field of a block of 256 weights, for the format that BITS names. src/quant/block.rs describes
 // the same layouts. Weight i is scale * code - min where HAS_MIN, and otherwise scale * (code - 2^(BITS - 1)).
+// GROUP weights share a scale. The host defines these, and BLOCK_BYTES, from its `Format`.
 #pragma once
 #include "prelude.cuh"
-
-constexpr int BLOCK_BYTES = BITS == 8 ? 292 : BITS == 6 ? 210 : BITS == 5 ? 176 : BITS == 4 ? 144 : BITS == 3 ? 110 : 84;
-// Weights that share a scale.
-constexpr int GROUP = BITS == 8 ? 256 : BITS == 5 || BITS == 4 ? 32 : 16;
-constexpr bool HAS_MIN = BITS == 5 || BITS == 4 || BITS == 2;
 
 // Fields of WIDTH bits. They fill the lowest bits of RUN bytes, then those bytes' next bits, and so on.
 template <int OFFSET, int WIDTH, int RUN>
@@ -22,8 +18,7 @@ struct BitPlane {
         for (int byte = lane; byte < count / PER_BYTE; byte += 16) {
             const u8* first = values + byte / RUN * RUN * PER_BYTE + byte % RUN;
             int packed = 0;
-#pragma unroll
-            for (int field = 0; field < PER_BYTE; field++)
+            UNROLL for (int field = 0; field < PER_BYTE; field++)
                 packed |= (first[field * RUN] >> low_bits & MASK) << (field * WIDTH);
             block[OFFSET + byte] = packed;
         }
@@ -33,7 +28,9 @@ struct BitPlane {
 // Values whose low and high bits lie apart.
 template <class Low, class High>
 struct SplitPlanes {
-    static DEVICE int read(const u8* block, int i) { return Low::read(block, i) | High::read(block, i) << Low::BITS_EACH; }
+    static DEVICE int read(const u8* block, int i) {
+        return Low::read(block, i) | High::read(block, i) << Low::BITS_EACH;
+    }
 
     static DEVICE void write(u8* block, const u8* values, int count, int low_bits, int lane) {
         Low::write(block, values, count, low_bits, lane);
@@ -75,7 +72,9 @@ DEVICE int block_multiple(const u8* block, int kind, int group) {
     return group < 4 ? shared & 63 : (block[8 + group] >> (4 * kind) & 15) | shared >> 6 << 4;
 }
 
-DEVICE float block_unit(const u8* block, int kind) { return f16_value(((const u16*)(block + SCALE_UNIT_OFFSET))[kind]); }
+DEVICE float block_unit(const u8* block, int kind) {
+    return f16_value(((const u16*)(block + SCALE_UNIT_OFFSET))[kind]);
+}
 
 DEVICE int block_code(const u8* block, int i) { return CodePlanes::read(block, i) ^ CODE_SIGN_BIT; }
 

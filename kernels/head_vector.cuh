@@ -1,16 +1,22 @@
-// One attention head of one token, across HEAD_LANES lanes. A lane holds 8 channels and their 8 RoPE partners.
-// Heads are numbered as in a row of qkv: queries, keys, values. Whole warps must call whatever sums over a head.
+// One attention head of one token, across HEAD_LANES lanes. A lane holds 8 channels of the head's first half, and then
+// their RoPE partners in the second. Whole warps must call whatever sums over a head.
+//
+//   qkv            [rows, QKV_HEADS, HEAD_DIM]; heads are numbered as there: queries, keys, values
+//   cos_sin        [positions, 2, HEAD_DIM]: for the queries and then the keys, the cosines and then the sines
+//   norms_or_bias  with QK_NORM [2, HEAD_DIM], the q and k norms' weights; with QKV_BIAS [QKV_HEADS, HEAD_DIM]
 #pragma once
 #include "prelude.cuh"
 
-constexpr int HEAD_LANES = HEAD_DIM / 16;
+static_assert(LANE_CHANNELS == 2 * 8);
+constexpr int HEAD_LANES = HEAD_DIM / LANE_CHANNELS;
 constexpr int QKV_HEADS = HEADS + 2 * KV_HEADS;
 constexpr int QKV_WIDTH = QKV_HEADS * HEAD_DIM;
 
+// Of a lane's 8 in one side, or half, of the head.
 DEVICE int first_channel(int side) { return side * (HEAD_DIM / 2) + threadIdx.x % HEAD_LANES * 8; }
 
 struct HeadVector {
-    float at[16];
+    float at[LANE_CHANNELS];
 
     template <typename T>
     static DEVICE HeadVector read(const T* head) {
@@ -26,14 +32,14 @@ struct HeadVector {
 
     DEVICE float mean_product(const HeadVector& other) const {
         float sum = 0;
-        UNROLL for (int i = 0; i < 16; ++i) sum += at[i] * other.at[i];
-        return lanes_sum<HEAD_LANES>(sum) / HEAD_DIM;
+        UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) sum += at[i] * other.at[i];
+        return warp_sum<HEAD_LANES>(sum) / HEAD_DIM;
     }
 
-    // `turn` holds a position's cosines, then its sines. A direction of -1 undoes the rotation.
-    DEVICE void rotate(const HeadVector& turn, float direction) {
+    // RoPE, in its rotate-half form. A direction of -1 gives the transpose, for the backward pass.
+    DEVICE void rotate(const HeadVector& cos_sin, float direction) {
         UNROLL for (int i = 0; i < 8; ++i) {
-            const float cosine = turn.at[i], sine = direction * turn.at[i + 8], first = at[i];
+            const float cosine = cos_sin.at[i], sine = direction * cos_sin.at[i + 8], first = at[i];
             at[i] = first * cosine - at[i + 8] * sine;
             at[i + 8] = at[i + 8] * cosine + first * sine;
         }
@@ -42,26 +48,28 @@ struct HeadVector {
 
 DEVICE bool is_value(int head) { return head >= HEADS + KV_HEADS; }
 
-// `cos_sin` is [positions, 2, HEAD_DIM]: a row for the queries, then one for the keys. Either may be scaled.
+// The queries' row may be scaled otherwise than the keys'.
 DEVICE HeadVector read_cos_sin(const float* cos_sin, int position, int head) {
     return HeadVector::read(cos_sin + (2 * position + (head >= HEADS)) * HEAD_DIM);
 }
 
-// A head's norm weight or bias. `vectors` is q_norm and k_norm with QK_NORM, and the qkv bias with QKV_BIAS.
-DEVICE HeadVector head_weights(const float* vectors, int head) {
+// A head's norm weight or bias.
+DEVICE HeadVector head_weights(const float* norms_or_bias, int head) {
     if (!QK_NORM && !QKV_BIAS) return {};
-    return HeadVector::read(vectors + (QKV_BIAS ? head : head >= HEADS) * HEAD_DIM);
+    return HeadVector::read(norms_or_bias + (QKV_BIAS ? head : head >= HEADS) * HEAD_DIM);
 }
 
 // From a projection's output to what attention reads: bias, norm and RoPE.
-DEVICE void prepare_head(HeadVector& vector, int head, const HeadVector& weights, const HeadVector& turn, float eps) {
+DEVICE void prepare_head(HeadVector& vector, int head, const HeadVector& weights, const HeadVector& cos_sin,
+                         float eps) {
     if (QKV_BIAS) {
-        UNROLL for (int i = 0; i < 16; ++i) vector.at[i] += weights.at[i];
+        UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) vector.at[i] += weights.at[i];
     }
-    const float factor = QK_NORM ? rsqrtf(vector.mean_product(vector) + eps) : 1;
+    // Before a value's lanes leave, as they must take part in the sum.
+    const float inv_rms = QK_NORM ? rsqrtf(vector.mean_product(vector) + eps) : 1;
     if (is_value(head)) return;
     if (QK_NORM) {
-        UNROLL for (int i = 0; i < 16; ++i) vector.at[i] *= factor * weights.at[i];
+        UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) vector.at[i] *= inv_rms * weights.at[i];
     }
-    vector.rotate(turn, 1);
+    vector.rotate(cos_sin, 1);
 }

@@ -1,30 +1,42 @@
-// The learner's embedding and its backward pass.
+// The learner's embedding, times MULTIPLIER, and its backward pass. One block a row.
 #include "prelude.cuh"
 
-// One block a row.
-KERNEL(THREADS) lookup(const half* embedding, const u32* tokens, float* residual) {
-    for (int column = 4 * threadIdx.x; column < HIDDEN; column += 4 * THREADS) {
-        float values[4];
-        load<4>(values, embedding + (u64)tokens[blockIdx.x] * HIDDEN + column);
-        UNROLL for (int i = 0; i < 4; ++i) values[i] *= MULTIPLIER;
-        store<4>(residual + (u64)blockIdx.x * HIDDEN + column, values);
+struct LookupParams {
+    const half* embedding;  // [vocab, HIDDEN]
+    const u32* tokens;      // [rows]
+    float* residual;        // [rows, HIDDEN]
+};
+
+KERNEL(THREADS) lookup(const LookupParams p) {
+    for (int column = PER_THREAD * threadIdx.x; column < HIDDEN; column += PER_THREAD * THREADS) {
+        float values[PER_THREAD];
+        load<PER_THREAD>(values, p.embedding + (u64)p.tokens[blockIdx.x] * HIDDEN + column);
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] *= MULTIPLIER;
+        store<PER_THREAD>(p.residual + (u64)blockIdx.x * HIDDEN + column, values);
     }
 }
 
-// `order` lists the rows by token. The block at the start of each token's run sums it, so that no atomics are needed.
-KERNEL(THREADS) lookup_backward(const float* gradient, const u32* tokens, const u32* order, const u32* run_ends,
-                                float* embedding_gradient) {
-    const int end = run_ends[blockIdx.x];
-    if (blockIdx.x > 0 && run_ends[blockIdx.x - 1] == end) return;
-    for (int column = 4 * threadIdx.x; column < HIDDEN; column += 4 * THREADS) {
-        float* to = embedding_gradient + (u64)tokens[order[blockIdx.x]] * HIDDEN + column;
-        float sums[4];
-        load<4>(sums, to);
+struct LookupBackwardParams {
+    const float* d_residual;  // [rows, HIDDEN]
+    const u32* tokens;        // [rows]
+    const u32* order;         // [rows]: the rows, sorted by token
+    const u32* run_ends;      // [rows]: for each place in `order`, where the run of its token ends
+    float* d_embedding;       // [vocab, HIDDEN], added to
+};
+
+// The block at the start of each token's run sums all of it, so that no atomics are needed.
+KERNEL(THREADS) lookup_backward(const LookupBackwardParams p) {
+    const int end = p.run_ends[blockIdx.x];
+    if (blockIdx.x > 0 && p.run_ends[blockIdx.x - 1] == end) return;
+    for (int column = PER_THREAD * threadIdx.x; column < HIDDEN; column += PER_THREAD * THREADS) {
+        float* to = p.d_embedding + (u64)p.tokens[p.order[blockIdx.x]] * HIDDEN + column;
+        float sums[PER_THREAD];
+        load<PER_THREAD>(sums, to);
         _Pragma("unroll 8") for (int index = blockIdx.x; index < end; ++index) {
-            float values[4];
-            load<4>(values, gradient + (u64)order[index] * HIDDEN + column);
-            UNROLL for (int i = 0; i < 4; ++i) sums[i] += values[i] * MULTIPLIER;
+            float values[PER_THREAD];
+            load<PER_THREAD>(values, p.d_residual + (u64)p.order[index] * HIDDEN + column);
+            UNROLL for (int i = 0; i < PER_THREAD; ++i) sums[i] += values[i] * MULTIPLIER;
         }
-        store<4>(to, sums);
+        store<PER_THREAD>(to, sums);
     }
 }

@@ -1,68 +1,66 @@
-// The engine's matrix product, input[tokens, columns] x weights[rows, columns]', for every weight format and epilogue.
+// The engine's matrix product, input[tokens, COLUMNS] x weights[rows, COLUMNS]', for every weight format and epilogue.
 //
-// Weights are the tensor cores' left operand, so they are dequantized in registers and a small batch wastes nothing.
-// A block takes ROWS_PER_BLOCK rows, TOKENS tokens and one of SHARES shares of the columns.
+// Weights are the tensor cores' A operand, so they are dequantized in registers, and a small batch, as the narrow N
+// side, wastes little. A block takes TILE_ROWS rows, TILE_TOKENS tokens and one of SPLIT_K runs of the columns. On
+// Hopper its warps are specialised: CONSUMERS warpgroups multiply, one warp produces, and one completes the norm.
+//
+// `Tiling` on the host chooses the sizes, and lays out shared memory:
+//
+//   0            the pipeline's stages (matmul_pipeline.cuh), and later the partial tiles (matmul_epilogue.cuh)
+//   DSMEM_AT     with split-K, the partial sums from the cluster
+//   INV_RMS_AT   [TILE_TOKENS] f32
+//   BARRIERS_AT  the mbarriers
 #include "matmul_epilogue.cuh"
 
 DEVICE void load_weights(u32 (&a)[4][4], const u8* unit) {
 #if BITS < 16
-    decode_unit(a, unit);
+    dequantize_unit(a, unit);
 #else
-    UNROLL for (int step = 0; step < 4; ++step) load_fragment<16>(a[step], unit, 0, step);
+    UNROLL for (int k_step = 0; k_step < 4; ++k_step) load_fragment<16>(a[k_step], unit, 0, k_step);
 #endif
 }
 
-// ACCUMULATE: wide[tokens, rows rounded up to 64] = the product, with its input's norm completed.
-// SWIGLU: narrow[tokens, rows / 2] = silu(gate) * up, likewise.
-// RESIDUAL: adds the product to the folded stream (wide, narrow, squares), for the norm that comes next.
-KERNEL(THREADS, 1) matmul(
+// TMA reads its tensor maps where they lie, which __grid_constant__ allows.
+KERNEL(THREADS, 1) matmul(const __grid_constant__ MatmulParams p) {
+    const Pipeline pipeline = {p, KRange()};
+    pipeline.start();
+    TileWriter writer = {p};
 #if HOPPER
-    const __grid_constant__ TensorMap weight_map, const __grid_constant__ TensorMap input_map,
-#endif
-    const u8* weights, const half* input, float* wide, half* narrow, float* squares, const float* next_norm, int rows,
-    int tokens, float eps, float* spill, u32* arrivals) {
-#if HOPPER
-    const Feed feed = {weight_map, input_map, Share()};
-#else
-    const Feed feed = {weights, input, rows, tokens, Share()};
-#endif
-    feed.start();
-    Outputs outputs = {wide, narrow, squares, rows, tokens, spill};
-#if HOPPER
-    if (threadIdx.x >= MULTIPLIERS) {
-        if (threadIdx.x == MULTIPLIERS) feed.drive();
-        if (threadIdx.x < MULTIPLIERS + 32) return;
+    if (threadIdx.x >= CONSUMER_THREADS) {
+        if (threadIdx.x == CONSUMER_THREADS) pipeline.produce();
+        if (threadIdx.x < CONSUMER_THREADS + 32) return;
         await_previous_kernel();
-        outputs.find_factors<32>(eps);
-        return outputs.meet();
+        writer.find_inv_rms<32>();
+        return await_mainloop();
     }
 #endif
-    if (EPILOGUE == RESIDUAL && outputs.column() < rows) load<4>(outputs.norm, next_norm + outputs.column());
+    if (EPILOGUE == RESIDUAL) writer.load_next_norm();
 
+    // The first weights are in registers before the previous kernel ends.
     const int warp = threadIdx.x / 32 % WARPS;
-    int step = threadIdx.x / 32 / WARPS;
-    float sums[TOKENS / 2];
+    int step = threadIdx.x / WARPGROUP_THREADS;
+    float acc[TILE_TOKENS / 2];
     u32 a[SLABS][4][4];
-    clear(sums);
-    feed.acquire_first_weights(step);
+    clear(acc);
+    pipeline.acquire_first_weights(step);
     UNROLL for (int slab = 0; slab < SLABS; ++slab) load_weights(a[slab], stage_unit(step, warp, slab));
-    settle(a);
+    fence_registers(a);
 
     await_previous_kernel();
     let_next_kernel_start();
-    if (EPILOGUE == RESIDUAL && EARLY_RESIDUAL) outputs.load_residual();
-    if (EPILOGUE != RESIDUAL && !HOPPER) outputs.find_factors<THREADS>(eps);
-    auto multiply_step = [&](bool decoded) {
-        feed.acquire(step);
+    if (EPILOGUE == RESIDUAL && EARLY_RESIDUAL) writer.load_residual();
+    if (EPILOGUE != RESIDUAL && !HOPPER) writer.find_inv_rms<THREADS>();
+    auto consume_step = [&](bool has_weights) {
+        pipeline.acquire(step);
         UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-            if (!decoded) load_weights(a[slab], stage_unit(step, warp, slab));
-            multiply<TOKENS, false>(sums, a[slab], stage_input(step, slab));
+            if (!has_weights) load_weights(a[slab], stage_unit(step, warp, slab));
+            gemm_rs<TILE_TOKENS, false>(acc, a[slab], stage_input(step, slab));
         }
-        await_products(sums);
-        feed.release(step);
-        step += TEAMS;
+        await_gemms(acc);
+        pipeline.release(step);
+        step += CONSUMERS;
     };
-    multiply_step(true);
-    _Pragma("unroll 1") while (step < feed.share.steps) multiply_step(false);
-    if (outputs.exchange(sums, arrivals)) outputs.finish();
+    consume_step(true);
+    _Pragma("unroll 1") while (step < pipeline.range.steps) consume_step(false);
+    if (writer.gather_partials(acc)) writer.write_outputs();
 }

@@ -11,9 +11,14 @@ typedef u16 half;  // fp16 if FP16, else bf16
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
 
+// A `CUtensorMap`: what Hopper's Tensor Memory Accelerator (TMA) knows of a tensor.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
 #include "ptx.cuh"
 
-constexpr u32 WHOLE_WARP = 0xffffffff;
+constexpr u32 FULL_MASK = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 // Stands for minus infinity, but the difference of two is 0 instead of NaN.
@@ -70,15 +75,16 @@ DEVICE void store(half* to, const float* from) {
 
 // Over each run of LANES lanes. The whole warp must call.
 template <int LANES = 32>
-DEVICE float lanes_sum(float value) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+DEVICE float warp_sum(float value) {
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+        value += __shfl_xor_sync(FULL_MASK, value, distance);
     return value;
 }
 
 template <int LANES = 32>
-DEVICE float lanes_max(float value) {
+DEVICE float warp_max(float value) {
     UNROLL for (int distance = LANES / 2; distance; distance /= 2)
-        value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+        value = fmaxf(value, __shfl_xor_sync(FULL_MASK, value, distance));
     return value;
 }
 
@@ -86,12 +92,12 @@ template <bool MAX>
 DEVICE float block_reduce(float value) {
     __shared__ float warps[32];
     const int lane = threadIdx.x % 32;
-    value = MAX ? lanes_max(value) : lanes_sum(value);
-    __syncthreads();
+    value = MAX ? warp_max(value) : warp_sum(value);
+    __syncthreads();  // a slower warp may still be reading the previous reduction
     if (lane == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
     value = lane < THREADS / 32 ? warps[lane] : MAX ? MINUS_HUGE : 0.0f;
-    return MAX ? lanes_max(value) : lanes_sum(value);
+    return MAX ? warp_max(value) : warp_sum(value);
 }
 
 DEVICE float block_sum(float value) { return block_reduce<false>(value); }
@@ -100,9 +106,10 @@ DEVICE float block_max(float value) { return block_reduce<true>(value); }
 // True in the last of `blocks` blocks to get here, which may then read with __ldcg what the others wrote. Which block
 // that is varies, so it must sum in a fixed order. Leaves the counter at 0 again.
 DEVICE bool arrives_last(u32* counter, int blocks) {
-    __syncthreads();
+    __syncthreads();  // the first thread speaks for all of the block's writes
     bool last = false;
     if (threadIdx.x == 0) {
+        // The first fence publishes those writes before the count; the second keeps the last block's reads after it.
         __threadfence();
         last = atomicInc(counter, blocks - 1) == blocks - 1;
         __threadfence();
@@ -112,4 +119,5 @@ DEVICE bool arrives_last(u32* counter, int blocks) {
 
 DEVICE float sigmoid(float value) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * value)); }
 
+// 64-bit, as a flat array of weights or activations may have more than 2^31 elements.
 DEVICE u64 global_thread() { return (u64)blockIdx.x * THREADS + threadIdx.x; }

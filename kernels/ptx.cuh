@@ -1,4 +1,4 @@
-// The instructions of every card that need inline PTX. NVRTC has no headers, so this stands in for cuda_bf16.h and the like.
+// Inline PTX that every card runs. NVRTC has no headers, so this stands in for cuda_bf16.h and the like.
 #pragma once
 
 DEVICE u16 f16_bits(float value) {
@@ -37,6 +37,13 @@ DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 set) {
     return result;
 }
 
+// fmaxf drops a NaN; this keeps it.
+DEVICE float max_or_nan(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
 DEVICE float fast_exp2(float power) {
     float value;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(power));
@@ -62,8 +69,9 @@ DEVICE u8* dynamic_shared() {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// Four 8 x 8 matrices from shared memory. Each lane names one of their 32 rows.
 template <bool TRANSPOSED>
-DEVICE void load_matrices(u32 (&to)[4], const void* row) {
+DEVICE void ldmatrix(u32 (&to)[4], const void* row) {
 #define LDMATRIX(option)                                                                                          \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];"                        \
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                             \
@@ -77,11 +85,13 @@ DEVICE void load_matrices(u32 (&to)[4], const void* row) {
 template <int BYTES>
 DEVICE void copy_async(void* to, const void* from, bool valid) {
     const u32 address = shared_address(to), size = valid ? BYTES : 0;
-    if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size));
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size));
+    if (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size));
 }
 
-// A barrier among some of the block's warps.
+// A named barrier, among some of the block's warps.
 template <int NAME, int COUNT>
 DEVICE void sync_threads() {
     asm volatile("bar.sync %0, %1;" ::"n"(NAME), "n"(COUNT) : "memory");
@@ -93,6 +103,7 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING>
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    // wgmma reads through the async proxy, which a barrier alone does not order.
     if (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
 }

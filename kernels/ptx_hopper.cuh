@@ -1,69 +1,70 @@
-// Hopper's own instructions: the tensor copy engine with its barriers, clusters and wgmma.
+// Hopper's own instructions: TMA with its mbarriers, clusters with their distributed shared memory, and wgmma.
 #pragma once
 
-// A `CUtensorMap`, passed to a kernel by value.
-struct alignas(64) TensorMap {
-    u64 opaque[16];
-};
-
 // Completes a phase when `arrivals` threads have arrived and every expected byte has landed.
-struct Barrier {
+struct MBarrier {
     u64 state;
 
-    DEVICE void start(int arrivals) {
+    DEVICE void init(int arrivals) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
 
-    DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
 
     DEVICE void arrive_expecting(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
 
     // Phases count from 0.
     DEVICE void await(int phase) {
-        asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+        asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                     "@!done bra again;}"
                      ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
     }
 };
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Starts copying one box of a tensor, given by its last two coordinates.
 template <int RANK>
-DEVICE void copy_box(u8* to, const TensorMap& map, int inner, int outer, Barrier* landed) {
-#define COPY_BOX(rank, zeros)                                                                                     \
+DEVICE void tma_load(u8* to, const TensorMap& map, int inner, int outer, MBarrier* landed) {
+#define TMA_LOAD(rank, zeros)                                                                                     \
     if (RANK == rank)                                                                                             \
         asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "  \
                      "[%3], [%0, {" zeros ", %1, %2}], [%4];" ::"l"(&map), "r"(inner), "r"(outer),                \
                      "r"(shared_address(to)), "r"(shared_address(landed)) : "memory")
-    COPY_BOX(3, "0");
-    COPY_BOX(5, "0, 0, 0");
+    TMA_LOAD(3, "0");
+    TMA_LOAD(5, "0, 0, 0");
 }
 
 DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// The two halves of a cluster's barrier. It orders nothing but the start of `Barrier`s.
+// The two halves of a cluster's barrier. It orders nothing but `MBarrier::init`.
 DEVICE void cluster_arrive() {
     asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 DEVICE void cluster_await() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Writes to the same place in the shared memory of a block of the cluster, and counts the bytes on its barrier.
-DEVICE void send_to_peer(float* to, Barrier* landed, int peer, const float (&values)[4]) {
-    asm volatile("{.reg .b32 to, landed; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 landed, %1, %2;"
+// Distributed shared memory: writes to the same place in another block of the cluster, and counts the bytes on that
+// block's barrier.
+DEVICE void dsmem_store(float* to, MBarrier* landed, int peer, const float (&values)[4]) {
+    asm volatile("{.reg .b32 to, landed; mapa.shared::cluster.u32 to, %0, %2;"
+                 "mapa.shared::cluster.u32 landed, %1, %2;"
                  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3,%4,%5,%6}, [landed];}"
                  ::"r"(shared_address(to)), "r"(shared_address(landed)), "r"(peer), "f"(values[0]), "f"(values[1]),
                  "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 // Keeps the compiler from moving a register's reads and writes across the wgmma fences.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -81,11 +82,11 @@ DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: 
 #define NAMES_128                                                                                                 \
     NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"                                   \
              ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 4)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 8)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
+#define ACC_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define ACC_16(i) ACC_8(i), ACC_8(i + 4)
+#define ACC_32(i) ACC_16(i), ACC_16(i + 8)
+#define ACC_64(i) ACC_32(i), ACC_32(i + 16)
+#define ACC_128(i) ACC_64(i), ACC_64(i + 32)
 
 // One warpgroup's d[64 x N] += a[64 x 16] b[16 x N], with a in registers and b behind a descriptor.
 template <int N, bool TRANSPOSED>
@@ -93,7 +94,7 @@ DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
 #define WGMMA_CASE(n, operands)                                                                                   \
     if constexpr (N == n)                                                                                         \
         asm volatile(WGMMA(n) "{" NAMES_##n "}, " operands ";"                                                    \
-                     : SUMS_##n(0)                                                                                \
+                     : ACC_##n(0)                                                                                 \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
     static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
     WGMMA_CASE(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9");
@@ -105,5 +106,5 @@ DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
 
 // The same for N = 64, with a behind a descriptor too.
 DEVICE void wgmma_shared(float (&d)[32], u64 a, u64 b) {
-    asm volatile(WGMMA(64) "{" NAMES_64 "}, %32, %33, 1, 1, 1, 0, 0;" : SUMS_64(0) : "l"(a), "l"(b));
+    asm volatile(WGMMA(64) "{" NAMES_64 "}, %32, %33, 1, 1, 1, 0, 0;" : ACC_64(0) : "l"(a), "l"(b));
 }

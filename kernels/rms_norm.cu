@@ -1,54 +1,72 @@
-// The learner's RMSNorm and its backward pass. A block takes whole rows, a thread 8 columns.
+// The learner's RMSNorm and its backward pass. A block takes whole rows, and a thread PER_THREAD columns.
 #include "prelude.cuh"
 
-static_assert(8 * THREADS >= HIDDEN);
+static_assert(PER_THREAD * THREADS >= HIDDEN);
 
-DEVICE bool has_columns() { return 8 * threadIdx.x < HIDDEN; }
+DEVICE u32 first_column() { return PER_THREAD * threadIdx.x; }
+// The last warp may reach past the row's end. Its spare threads hold zeros, and take part in the sums.
+DEVICE bool has_columns() { return first_column() < HIDDEN; }
 
-DEVICE float mean_product(const float (&a)[8], const float (&b)[8]) {
+DEVICE float mean_product(const float (&a)[PER_THREAD], const float (&b)[PER_THREAD]) {
     float sum = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum += a[i] * b[i];
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) sum += a[i] * b[i];
     return block_sum(sum) / HIDDEN;
 }
 
-KERNEL(THREADS) rms_norm(const float* residual, const float* weight, half* normed, float eps) {
-    const u64 at = (u64)blockIdx.x * HIDDEN + 8 * threadIdx.x;
-    float values[8] = {}, weights[8] = {};
+struct RmsNormParams {
+    const float* residual;  // [rows, HIDDEN]
+    const float* weight;    // [HIDDEN]
+    half* out;              // [rows, HIDDEN]
+    float eps;
+};
+
+KERNEL(THREADS) rms_norm(const RmsNormParams p) {
+    const u64 at = (u64)blockIdx.x * HIDDEN + first_column();
+    float x[PER_THREAD] = {}, weight[PER_THREAD] = {};
     if (has_columns()) {
-        load<8>(values, residual + at);
-        load<8>(weights, weight + 8 * threadIdx.x);
+        load<PER_THREAD>(x, p.residual + at);
+        load<PER_THREAD>(weight, p.weight + first_column());
     }
-    const float factor = rsqrtf(mean_product(values, values) + eps);
-    UNROLL for (int i = 0; i < 8; ++i) values[i] *= factor * weights[i];
-    if (has_columns()) store<8>(normed + at, values);
+    const float inv_rms = rsqrtf(mean_product(x, x) + p.eps);
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) x[i] *= inv_rms * weight[i];
+    if (has_columns()) store<PER_THREAD>(p.out + at, x);
 }
 
-// Adds to the residual stream's gradient, and copies the sum in 16 bits for the next products. Each block leaves its
-// part of the weight's gradient in one row of `partials`.
-KERNEL(THREADS) rms_norm_backward(const float* residual, const float* weight, const half* normed_gradient, float* gradient,
-                                  half* narrow_gradient, float eps, int rows, float* partials) {
-    float weights[8] = {}, total[8] = {};
-    if (has_columns()) load<8>(weights, weight + 8 * threadIdx.x);
-    for (int row = blockIdx.x; row < rows; row += gridDim.x) {
-        const u64 at = (u64)row * HIDDEN + 8 * threadIdx.x;
-        float values[8] = {}, slopes[8] = {}, sums[8] = {};
+struct RmsNormBackwardParams {
+    const float* residual;  // [rows, HIDDEN]
+    const float* weight;    // [HIDDEN]
+    const half* d_out;      // [rows, HIDDEN]
+    float* d_residual;      // [rows, HIDDEN], added to
+    half* d_residual_half;  // [rows, HIDDEN]: a copy of that sum, for the next matrix products
+    float eps;
+    int rows;
+    float* d_weight_partials;  // [blocks, HIDDEN], for sum_rows.cu
+};
+
+// With n = x inv_rms and g = d_out weight: d_x = inv_rms (g - n mean(g n)), and d_weight sums d_out n over the rows.
+KERNEL(THREADS) rms_norm_backward(const RmsNormBackwardParams p) {
+    float weight[PER_THREAD] = {}, d_weight[PER_THREAD] = {};
+    if (has_columns()) load<PER_THREAD>(weight, p.weight + first_column());
+    for (int row = blockIdx.x; row < p.rows; row += gridDim.x) {
+        const u64 at = (u64)row * HIDDEN + first_column();
+        float n[PER_THREAD] = {}, g[PER_THREAD] = {}, d_x[PER_THREAD] = {};
         if (has_columns()) {
-            load<8>(values, residual + at);
-            load<8>(slopes, normed_gradient + at);
-            load<8>(sums, gradient + at);
+            load<PER_THREAD>(n, p.residual + at);
+            load<PER_THREAD>(g, p.d_out + at);
+            load<PER_THREAD>(d_x, p.d_residual + at);
         }
-        const float factor = rsqrtf(mean_product(values, values) + eps);
-        UNROLL for (int i = 0; i < 8; ++i) {
-            values[i] *= factor;
-            total[i] += slopes[i] * values[i];
-            slopes[i] *= weights[i];
+        const float inv_rms = rsqrtf(mean_product(n, n) + p.eps);
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) {
+            n[i] *= inv_rms;
+            d_weight[i] += g[i] * n[i];
+            g[i] *= weight[i];
         }
-        const float along = mean_product(slopes, values);
-        UNROLL for (int i = 0; i < 8; ++i) sums[i] += factor * (slopes[i] - along * values[i]);
+        const float mean_gn = mean_product(g, n);
+        UNROLL for (int i = 0; i < PER_THREAD; ++i) d_x[i] += inv_rms * (g[i] - mean_gn * n[i]);
         if (has_columns()) {
-            store<8>(gradient + at, sums);
-            store<8>(narrow_gradient + at, sums);
+            store<PER_THREAD>(p.d_residual + at, d_x);
+            store<PER_THREAD>(p.d_residual_half + at, d_x);
         }
     }
-    if (has_columns()) store<8>(partials + blockIdx.x * HIDDEN + 8 * threadIdx.x, total);
+    if (has_columns()) store<PER_THREAD>(p.d_weight_partials + blockIdx.x * HIDDEN + first_column(), d_weight);
 }

@@ -1,13 +1,21 @@
-// Copies a prefill's keys and values into their pages. One block a token; a slot is 16 page + token.
+// Copies a prefill's keys and values into their pages (kv_page.cuh). One block a token.
 #include "kv_page.cuh"
 
 static_assert(THREADS >= 2 * KV_HEADS * HEAD_LANES);
 
-KERNEL(THREADS) store_prefix(const half* prepared, const u32* slots, const float* vectors, u8* pages) {
+struct StorePrefixParams {
+    const half* qkv;   // [tokens, QKV_WIDTH], after RoPE
+    const u32* slots;  // [tokens]: PAGE_TOKENS page + the place in it, as vLLM's slot mapping
+    const float* norms_or_bias;
+    u8* pages;
+};
+
+KERNEL(THREADS) store_prefix(const StorePrefixParams p) {
+    // Counts the keys' heads, and then the values'.
     const int index = threadIdx.x / HEAD_LANES, head = min(HEADS + index, QKV_HEADS - 1);
-    HeadVector vector = HeadVector::read(prepared + (u64)blockIdx.x * QKV_WIDTH + head * HEAD_DIM);
-    if (INT8) spread_outliers(vector, head, vectors);
-    const u32 slot = slots[blockIdx.x];
-    store_in_page(page_head(pages, slot / PAGE_TOKENS, index % KV_HEADS), slot % PAGE_TOKENS, vector, is_value(head),
-                  index < 2 * KV_HEADS);
+    HeadVector vector = HeadVector::read(p.qkv + (u64)blockIdx.x * QKV_WIDTH + head * HEAD_DIM);
+    if (INT8) spread_outliers(vector, head, p.norms_or_bias);
+    const u32 slot = p.slots[blockIdx.x];
+    u8* page = page_head(p.pages, slot / PAGE_TOKENS, index % KV_HEADS);
+    store_in_page(page, slot % PAGE_TOKENS, vector, is_value(head), index < 2 * KV_HEADS);
 }

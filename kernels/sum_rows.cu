@@ -1,14 +1,24 @@
-// total[width] += the rows of partials[rows, width], in a fixed order. A block takes 32 columns.
+// Adds the rows of `partials` to `total`, in a fixed order. A block takes one column for each lane of a warp.
 #include "prelude.cuh"
 
-KERNEL(THREADS) sum_rows(const float* partials, float* total, int rows, int width) {
-    __shared__ float sums[THREADS / 32][32];
+constexpr int WARPS = THREADS / 32;
+
+struct SumRowsParams {
+    const float* partials;  // [rows, width]
+    float* total;           // [width]
+    int rows;
+    int width;
+};
+
+KERNEL(THREADS) sum_rows(const SumRowsParams p) {
+    __shared__ float sums[WARPS][32];
     const int lane = threadIdx.x % 32, column = 32 * blockIdx.x + lane;
     float sum = 0;
-    _Pragma("unroll 8") for (int row = threadIdx.x / 32; row < rows; row += THREADS / 32) sum += partials[row * width + column];
+    _Pragma("unroll 8") for (int row = threadIdx.x / 32; row < p.rows; row += WARPS)
+        sum += p.partials[row * p.width + column];
     sums[threadIdx.x / 32][lane] = sum;
-    __syncthreads();
+    __syncthreads();  // the first warp reads every other's sums
     if (threadIdx.x >= 32) return;
-    for (int warp = 1; warp < THREADS / 32; ++warp) sum += sums[warp][lane];
-    total[column] += sum;
+    for (int warp = 1; warp < WARPS; ++warp) sum += sums[warp][lane];
+    p.total[column] += sum;
 }

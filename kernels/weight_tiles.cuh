@@ -1,8 +1,13 @@
 // The engine's layout of a K-quant matrix: the codes and scales of ggml's blocks, ordered for the tensor cores.
 //
-// A unit holds 16 rows by 64 columns, and the units of 16 rows follow one another. Each lane owns the 16 pairs of codes
-// that make its four left operands. Codes are split into a low and a high plane, so that no code straddles a word, and
-// a pair stands 16 bits apart, so that one mask turns it into two halves. Scales follow, multiplied out and in 16 bits.
+// The idea is Marlin's: each lane loads the very codes of its own mma fragments, and dequantizes them in registers.
+// A band is 16 rows, and a unit is 64 columns of a band: UNIT_BYTES, which the host defines.
+//
+//   matrix  [bands, columns / 64] units
+//   unit    low plane [LOW_BITS words, 32 lanes], high plane [HIGH_BITS words, 32 lanes], scales [SCALE_WORDS, 8 rows]
+//
+// Each lane owns the 16 pairs of codes that make its four A fragments. With two planes no code straddles a word, and a
+// pair stands 16 bits apart, so that one mask turns it into two halves. Scales are multiplied out, and in 16 bits.
 #pragma once
 #include "prelude.cuh"
 
@@ -20,15 +25,17 @@ constexpr int ZERO_CODE = 1 << (BITS - 1);
 constexpr int UNIT_GROUPS = GROUP >= 64 ? 1 : 64 / GROUP;
 // For each group, a pair of scales (rows r and r + 8), then a pair of offsets if the format has them.
 constexpr int SCALE_WORDS = UNIT_GROUPS * (HAS_MIN ? 2 : 1);
-constexpr int UNIT_BYTES = 4 * (32 * BITS + 8 * SCALE_WORDS);
+static_assert(UNIT_BYTES == 4 * (32 * BITS + 8 * SCALE_WORDS));
 
+// Where a lane's pair lies in the unit.
 DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
 DEVICE int pair_column(int pair) { return pair / 2 * 8 + threadIdx.x % 4 * 2; }
 
-// One lane's share of a unit.
+// One lane's part of a unit.
 struct LaneCodes {
     u32 low[LOW_BITS], high[HIGH_BITS ? HIGH_BITS : 1], scales[SCALE_WORDS];
 
+    // Between registers and memory, where the OWNERS take turns with runs of up to 16 bytes.
     template <bool WRITE, int WORDS, int OWNERS>
     static DEVICE void move_plane(u32* words, u8* plane, int owner) {
         constexpr int RUN = WORDS < 4 ? WORDS : 4;
@@ -63,30 +70,33 @@ struct LaneCodes {
         constexpr u32 BOTH = 0x00010001, BASE = (FP16 ? 0x6400 : 0x4300) * BOTH;
         const u32 bits = low[pair * LOW_BITS / 16] >> (pair * LOW_BITS % 16);
         // bf16 has room for 7 bits, so the code is in two's complement, and its sign chooses to subtract 128 or 256.
-        if (BITS == 8 && !FP16) return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), mask_and_set(bits, 0x80 * BOTH, BASE));
+        if (BITS == 8 && !FP16)
+            return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), mask_and_set(bits, 0x80 * BOTH, BASE));
         u32 raised = mask_and_set(bits, ((1 << LOW_BITS) - 1) * BOTH, BASE);
         if (HIGH_BITS > 0) {
             const u32 word = high[pair * HIGH_BITS / 16];
             const int shift = pair * HIGH_BITS % 16 - LOW_BITS;
-            raised = mask_and_set(shift < 0 ? word << -shift : word >> shift, ((1 << HIGH_BITS) - 1 << LOW_BITS) * BOTH, raised);
+            const u32 aligned = shift < 0 ? word << -shift : word >> shift;
+            raised = mask_and_set(aligned, ((1 << HIGH_BITS) - 1 << LOW_BITS) * BOTH, raised);
         }
         return subtract_pairs(raised, BASE + ZERO_CODE * BOTH);
     }
 
     DEVICE u32 weights(int pair) const {
         const int group = pair / 4 * UNIT_GROUPS / 4;
-        const u32 twice = pair % 2 ? 0x3232 : 0x1010;
-        const u32 offset = HAS_MIN ? __byte_perm(scales[(UNIT_GROUPS + group) % SCALE_WORDS], 0, twice) : 0x80008000;
+        const u32 twice = pair % 2 ? 0x3232 : 0x1010;  // selects the half of the pair's row, for both of its codes
+        constexpr u32 MINUS_ZEROS = 0x80008000;
+        const u32 offset = HAS_MIN ? __byte_perm(scales[(UNIT_GROUPS + group) % SCALE_WORDS], 0, twice) : MINUS_ZEROS;
         return fma_pairs(centred(pair), __byte_perm(scales[group], 0, twice), offset);
     }
 };
 
-// A warp's four left operands.
-DEVICE void decode_unit(u32 (&a)[4][4], const u8* unit) {
+// A warp's four A fragments.
+DEVICE void dequantize_unit(u32 (&a)[4][4], const u8* unit) {
     LaneCodes codes;
     codes.move<false>((u8*)unit);
     UNROLL for (int pair = 0; pair < 16; ++pair) a[pair / 4][pair % 4] = codes.weights(pair);
 }
 #else
-constexpr int UNIT_BYTES = 2048;
+static_assert(UNIT_BYTES == 16 * 64 * sizeof(half));
 #endif

@@ -133,6 +133,10 @@ pub fn fit(format: Format, values: &[f32; Format::BLOCK]) -> Block {
             *code = (levels.nearest((value + min) * to_levels) + zero) as u8;
         }
     }
+    // The search's clamps turn NaN into a number, which would hide a diverged run.
+    if values.iter().any(|value| value.is_nan()) {
+        block.scale_unit = f32::NAN;
+    }
     block
 }
 

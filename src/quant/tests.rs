@@ -92,11 +92,22 @@ fn unusual_blocks_stay_close_and_finite() {
             let error = relative_error(&round_trip(format, &values, 256), &values);
             assert!(error < 1.5 * step, "{format}: {error}");
         }
-        for extreme in [1e-30, 1e30, f32::INFINITY, f32::NAN] {
+        for extreme in [1e-30, 1e30, f32::INFINITY] {
             let mut values = bell.clone();
             values[7] = extreme;
             assert!(round_trip(format, &values, 256).iter().all(|value| value.is_finite()), "{format}: {extreme}");
         }
+    }
+}
+
+#[test]
+fn a_nan_spoils_its_own_block_and_no_other() {
+    let mut values = weights(1, 512);
+    values[300] = f32::NAN;
+    for format in Format::QUANTIZED {
+        let restored = round_trip(format, &values, 512);
+        assert!(restored[..256].iter().all(|value| value.is_finite()), "{format}");
+        assert!(restored[256..].iter().all(|value| value.is_nan()), "{format}");
     }
 }
 

@@ -4,12 +4,13 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use bytemuck::Pod;
 
 use super::Cuda;
 use super::matrix::matrix_shape;
 use super::ops::{
     Attended, Attention, Convert, DecodeAttention, DecodeBatch, DecodeRow, EngineMatrix, Epilogue, FoldedStream,
-    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Spill, layer_page_bytes, logits_stride,
+    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Workspace, layer_page_bytes, logits_stride,
 };
 use super::plan::check_shape;
 use super::runtime::{Blas, Buffer, Card, Compiler, Gpu, Half, Operand, Product};
@@ -41,38 +42,46 @@ struct Workbench {
     gpu: Gpu,
     convert: Convert,
     noise: Buffer<f32>,
-    spill: Spill,
+    workspace: Workspace,
 }
 
 impl Workbench {
-    fn wide(&self, len: usize) -> Result<Buffer<f32>> {
-        let (buffer, period) = (self.gpu.allocate(len)?, self.noise.len());
-        (0..len)
-            .step_by(period)
-            .try_for_each(|at| self.gpu.copy(self.noise.first(period.min(len - at)), buffer.skip(at)))?;
-        Ok(buffer)
+    fn put<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
+        self.gpu.upload(values, self.gpu.allocate(values.len())?)
     }
 
-    fn narrow(&self, len: usize) -> Result<Buffer<Half>> {
+    /// A new buffer, over which `copy` repeats the noise.
+    fn repeat_noise<T>(&self, len: usize, copy: impl Fn(Buffer<f32>, Buffer<T>) -> Result<()>) -> Result<Buffer<T>> {
         let (buffer, period) = (self.gpu.allocate(len)?, self.noise.len());
-        for at in (0..len).step_by(period) {
-            self.convert.narrow(&self.gpu, self.noise.first(period.min(len - at)), 0, buffer.skip(at))?;
+        for start in (0..len).step_by(period) {
+            copy(self.noise.first(period.min(len - start)), buffer.skip(start))?;
         }
         Ok(buffer)
     }
 
-    /// The median of five timings, each of four replays.
+    fn random_f32(&self, len: usize) -> Result<Buffer<f32>> {
+        self.repeat_noise(len, |noise, to| self.gpu.copy(noise, to))
+    }
+
+    fn random_half(&self, len: usize) -> Result<Buffer<Half>> {
+        self.repeat_noise(len, |noise, to| self.convert.to_half(&self.gpu, noise, 0, to))
+    }
+
+    /// The median of several timings, after one that warms up.
     fn seconds(&self, launches: impl FnOnce() -> Result<()>) -> Result<f64> {
+        const TIMINGS: usize = 5;
+        const REPLAYS: usize = 4;
         let graph = self.gpu.capture(launches)?;
-        let mut timings = Vec::new();
-        for _ in 0..6 {
+        let time = || -> Result<f64> {
             let start = Instant::now();
-            (0..4).try_for_each(|_| self.gpu.replay(&graph))?;
+            (0..REPLAYS).try_for_each(|_| self.gpu.replay(&graph))?;
             self.gpu.synchronize()?;
-            timings.push(start.elapsed().as_secs_f64() / 4.0);
-        }
-        timings[1..].sort_by(f64::total_cmp);
-        Ok(timings[3])
+            Ok(start.elapsed().as_secs_f64() / REPLAYS as f64)
+        };
+        time()?;
+        let mut timings = (0..TIMINGS).map(|_| time()).collect::<Result<Vec<_>>>()?;
+        timings.sort_by(f64::total_cmp);
+        Ok(timings[TIMINGS / 2])
     }
 }
 
@@ -83,7 +92,7 @@ struct Products {
     matrices: Vec<EngineMatrix>,
     stream: FoldedStream,
     input: Buffer<Half>,
-    sums: Buffer<f32>,
+    output: Buffer<f32>,
     next_norm: Buffer<f32>,
 }
 
@@ -91,24 +100,24 @@ impl Products {
     fn run(&self, matrices: &[EngineMatrix], batch: usize) -> Result<()> {
         matrices.iter().try_for_each(|&matrix| {
             let output = match matrix.shape.epilogue {
-                Epilogue::Accumulate => Output::Accumulate(self.sums),
+                Epilogue::Store => Output::Store(self.output),
                 Epilogue::Residual => Output::Residual { input: self.input, next_norm: self.next_norm },
-                Epilogue::SwiGlu => Output::SwiGlu(self.sums.cast()),
+                Epilogue::SwiGlu => Output::SwiGlu(self.output.cast()),
             };
-            self.matmul.run(&self.bench.gpu, matrix, batch, self.stream, output, self.bench.spill)
+            self.matmul.run(&self.bench.gpu, matrix, batch, self.stream, output, self.bench.workspace)
         })
     }
 
     fn run_library(&self, blas: &Blas, matrices: &[EngineMatrix], batch: usize) -> Result<()> {
+        let (gpu, is_head) = (&self.bench.gpu, matrices.len() == 1);
         matrices.iter().try_for_each(|matrix| {
             let MatrixShape { rows, columns, .. } = matrix.shape;
             let weights = Operand::new(matrix.bytes.cast(), rows, columns);
-            let (gpu, input, weights) =
-                (&self.bench.gpu, Operand::new(self.input, batch, columns), weights.transposed());
-            if matrices.len() == 1 {
-                blas.run(gpu, Product::of(input, weights), Operand::new(self.sums, batch, rows))
+            let (input, weights) = (Operand::new(self.input, batch, columns), weights.transposed());
+            if is_head {
+                blas.run(gpu, Product::of(input, weights), Operand::new(self.output, batch, rows))
             } else {
-                blas.run(gpu, Product::of(input, weights), Operand::new(self.sums.cast::<Half>(), batch, rows))
+                blas.run(gpu, Product::of(input, weights), Operand::new(self.output.cast::<Half>(), batch, rows))
             }
         })
     }
@@ -125,38 +134,42 @@ impl KernelBench {
         let gpu = Gpu::new(&self.card)?;
         let noise: Vec<f32> = (0..1 << 22).map(|index| 0.1 * random::bell(random::draw(0, index))).collect();
         let noise = gpu.upload(&noise, gpu.allocate(noise.len())?)?;
-        let spill = gpu.carve(|carver| Spill::carve(carver, self.card.target))?;
-        Ok(Workbench { gpu, convert: Convert::new(&self.compiler), noise, spill })
+        let workspace = gpu.carve(|carver| Workspace::carve(carver, self.card.target))?;
+        Ok(Workbench { gpu, convert: Convert::new(&self.compiler), noise, workspace })
     }
 
     fn load_products(&self, format: Format, batches: &[usize]) -> Result<Products> {
-        let (bench, config, most) = (self.workbench()?, &self.config, batches.iter().copied().max().unwrap_or(1));
-        let (gpu, matmul) = (&bench.gpu, Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual));
+        let bench = self.workbench()?;
+        let (gpu, config) = (&bench.gpu, &self.config);
+        let max_batch = batches.iter().copied().max().unwrap_or(1);
+        let matmul = Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual);
         let layout = Layout::model(config);
         let projections = layout.parameters().filter(|parameter| parameter.role() == Role::Projection);
         let shapes: Vec<_> =
             projections.chain(layout.parameter(config.head())).map(|matrix| matrix_shape(matrix, format)).collect();
-        for (&shape, &batch) in shapes.iter().flat_map(|shape| batches.iter().map(move |batch| (shape, batch))) {
-            matmul.prepare(shape, batch);
+        for &shape in &shapes {
+            batches.iter().for_each(|&batch| matmul.prepare(shape, batch));
         }
         let largest = |size: fn(MatrixShape) -> usize| shapes.iter().copied().map(size).max().unwrap_or(0);
-        let wide = bench.wide(largest(|shape| shape.rows * shape.columns))?;
+        let weights = bench.random_f32(largest(|shape| shape.rows * shape.columns))?;
         let blocks = gpu.allocate(largest(Quantize::block_bytes))?;
         let quantizer = (format != Format::Native).then(|| Quantize::new(&self.compiler, format));
         let mut matrices = Vec::new();
         for &shape in &shapes {
             let matrix = EngineMatrix { shape, bytes: gpu.allocate(shape.bytes())? };
             match &quantizer {
-                Some(quantizer) => quantizer.run(gpu, wide, blocks, matrix)?,
-                None => bench.convert.narrow(gpu, wide.first(shape.rows * shape.columns), 0, matrix.bytes.cast())?,
+                Some(quantizer) => quantizer.run(gpu, weights, blocks, matrix)?,
+                None => {
+                    bench.convert.to_half(gpu, weights.first(shape.rows * shape.columns), 0, matrix.bytes.cast())?
+                }
             }
             matrices.push(matrix);
         }
         Ok(Products {
-            stream: gpu.carve(|carver| FoldedStream::carve(carver, most * config.hidden))?,
-            input: bench.narrow(most * largest(|shape| shape.columns))?,
-            sums: gpu.allocate(most * largest(|shape| logits_stride(shape.rows)))?,
-            next_norm: bench.wide(config.hidden)?,
+            stream: gpu.carve(|carver| FoldedStream::carve(carver, max_batch * config.hidden))?,
+            input: bench.random_half(max_batch * largest(|shape| shape.columns))?,
+            output: gpu.allocate(max_batch * largest(|shape| logits_stride(shape.rows)))?,
+            next_norm: bench.random_f32(config.hidden)?,
             matmul,
             matrices,
             bench,
@@ -165,9 +178,10 @@ impl KernelBench {
 
     pub fn products(&self, format: Format, batches: &[usize]) -> Result<Vec<ProductTiming>> {
         let (ours, native) = (self.load_products(format, batches)?, self.load_products(Format::Native, batches)?);
-        let (blas, layers) = (Blas::new(&native.bench.gpu, Precision::Bf16)?, ours.matrices.len() - 1);
+        let blas = Blas::new(&native.bench.gpu, Precision::Bf16)?;
+        let head = ours.matrices.len() - 1;
         let mut timings = Vec::new();
-        for (what, part) in [("layers", 0..layers), ("head", layers..layers + 1)] {
+        for (what, part) in [("layers", 0..head), ("head", head..head + 1)] {
             let (matrices, plain) = (&ours.matrices[part.clone()], &native.matrices[part]);
             for &batch in batches {
                 timings.push(ProductTiming {
@@ -182,72 +196,72 @@ impl KernelBench {
         Ok(timings)
     }
 
-    /// For each batch, one layer's seconds and the KV bytes that it must read. Eight rows share a prompt.
+    /// For each batch, one layer's seconds and the KV bytes that it must read.
     pub fn decode_attention(&self, kv: KvFormat, batches: &[usize]) -> Result<Vec<(f64, usize)>> {
-        const PREFIX_PAGES: usize = 6;
-        const OWN_PAGES: usize = 32;
-        let (config, layers) = (&self.config, self.config.attention_layers());
+        let config = &self.config;
         let spec = config.layers.iter().find_map(LayerSpec::attention).context("the model has no attention")?;
-        let (heads, attention) = (spec.heads, DecodeAttention::new(&self.compiler, spec.heads, config.norm_eps, kv, 0));
-        let time = |&batch: &usize| {
+        let (heads, layers) = (spec.heads, config.attention_layers());
+        let attention = DecodeAttention::new(&self.compiler, heads, config.norm_eps, kv, 0);
+        let cos_sin = spec.rotary.cos_sin(heads.dim, 0..(PREFIX_PAGES + OWN_PAGES) * PAGE_TOKENS);
+        let time = |&rows: &usize| {
             let bench = self.workbench()?;
-            let (gpu, first_own) = (&bench.gpu, batch.div_ceil(8) * PREFIX_PAGES);
-            let bytes = (first_own + batch * OWN_PAGES) * layer_page_bytes(heads, kv);
-            let (prefix_tokens, limit) = ((PREFIX_PAGES * PAGE_TOKENS) as u32, (OWN_PAGES * PAGE_TOKENS) as u32);
-            let row = |row| DecodeRow {
-                prefix_tokens,
-                own_tokens: limit - 1,
-                steps_left: 1,
-                table: (row * (PREFIX_PAGES + OWN_PAGES)) as u32,
-            };
-            let table = |row: usize| {
-                let own = (0..OWN_PAGES).map(move |page| first_own + page * batch + row);
-                (row / 8 * PREFIX_PAGES..).take(PREFIX_PAGES).chain(own).map(|page| page as u32)
-            };
-            let (rows, tables): (Vec<_>, Vec<_>) =
-                ((0..batch).map(row).collect(), (0..batch).flat_map(table).collect());
-            let cos_sin = spec.rotary.cos_sin(heads.dim, 0..(prefix_tokens + limit) as usize);
-            let rotation = Rotation {
-                cos_sin: gpu.upload(&cos_sin, gpu.allocate(cos_sin.len())?)?,
-                vectors: bench.wide(heads.qkv_width())?,
-            };
-            let rows = gpu.upload(&rows, gpu.allocate(batch)?)?;
-            let decoding = DecodeBatch { rows, tables: gpu.upload(&tables, gpu.allocate(tables.len())?)?, teams: None };
-            let (projected, output) = (bench.wide(batch * heads.qkv_width())?, gpu.allocate(batch * heads.q_width())?);
-            let pools: Vec<_> = (0..layers).map(|_| bench.narrow(bytes / 2)).collect::<Result<_>>()?;
-            let attend = |pages: &Buffer<Half>| {
-                attention.attend(
-                    gpu,
-                    projected,
-                    decoding,
-                    PagedLayer { pages: pages.cast(), rotation },
-                    output,
-                    bench.spill,
-                )
-            };
-            Ok((bench.seconds(|| pools.iter().try_for_each(attend))? / layers as f64, bytes))
+            let (batch, pages) = decode_batch(&bench, rows)?;
+            let bytes = pages * layer_page_bytes(heads, kv);
+            let rotation =
+                Rotation { cos_sin: bench.put(&cos_sin)?, norms_or_bias: bench.random_f32(heads.qkv_width())? };
+            let projected = bench.random_f32(rows * heads.qkv_width())?;
+            let output = bench.gpu.allocate(rows * heads.q_width())?;
+            let layer = |_| Ok(PagedLayer { pages: bench.random_half(bytes / size_of::<Half>())?.cast(), rotation });
+            let paged: Vec<PagedLayer> = (0..layers).map(layer).collect::<Result<_>>()?;
+            let attend = |&layer| attention.attend(&bench.gpu, projected, batch, layer, output, bench.workspace);
+            Ok((bench.seconds(|| paged.iter().try_for_each(attend))? / layers as f64, bytes))
         };
         batches.iter().map(time).collect()
     }
 
     /// The seconds of the forward and the backward pass.
     pub fn attention(&self, sequences: usize, tokens: usize) -> Result<[f64; 2]> {
-        let (bench, heads, rows) = (self.workbench()?, self.config.heads(), sequences * tokens);
-        let (gpu, attention) = (&bench.gpu, Attention::new(&self.compiler, heads));
+        let bench = self.workbench()?;
+        let (gpu, heads, rows) = (&bench.gpu, self.config.heads(), sequences * tokens);
+        let attention = Attention::new(&self.compiler, heads);
         let tiles = Tiles::new(&Packed::of_prefixes(vec![0; rows].chunks(tokens)).segments);
         let pass = Attended {
             rows,
-            query_tiles: gpu.upload(&tiles.queries, gpu.allocate(rows)?)?,
-            qkv: bench.narrow(rows * heads.qkv_width())?,
+            query_tiles: bench.put(&tiles.queries)?,
+            qkv: bench.random_half(rows * heads.qkv_width())?,
             output: gpu.allocate(rows * heads.q_width())?,
-            log_sums: gpu.allocate(rows * heads.query)?,
+            lse: gpu.allocate(rows * heads.query)?,
         };
-        let (key_tiles, slopes) =
-            (gpu.upload(&tiles.keys, gpu.allocate(rows)?)?, bench.narrow(rows * heads.q_width())?);
-        let (baselines, gradient) = (gpu.allocate(rows * heads.query)?, gpu.allocate(rows * heads.qkv_width())?);
+        let key_tiles = bench.put(&tiles.keys)?;
+        let d_out = bench.random_half(rows * heads.q_width())?;
+        let delta = gpu.allocate(rows * heads.query)?;
+        let d_qkv = gpu.allocate(rows * heads.qkv_width())?;
         Ok([
             bench.seconds(|| attention.forward(gpu, pass))?,
-            bench.seconds(|| attention.backward(gpu, pass, key_tiles, slopes, baselines, gradient))?,
+            bench.seconds(|| attention.backward(gpu, pass, key_tiles, d_out, delta, d_qkv))?,
         ])
     }
+}
+
+const GROUP_ROWS: usize = 8;
+const PREFIX_PAGES: usize = 6;
+const OWN_PAGES: usize = 32;
+
+/// Rows at their last token, in groups that share a prompt, and how many pages they have together. Their own pages
+/// are interleaved, as a rollout hands them out.
+fn decode_batch(bench: &Workbench, rows: usize) -> Result<(DecodeBatch, usize)> {
+    let first_own = rows.div_ceil(GROUP_ROWS) * PREFIX_PAGES;
+    let (mut states, mut tables) = (Vec::new(), Vec::new());
+    for row in 0..rows {
+        states.push(DecodeRow {
+            prefix_tokens: (PREFIX_PAGES * PAGE_TOKENS) as u32,
+            own_tokens: (OWN_PAGES * PAGE_TOKENS - 1) as u32,
+            steps_left: 1,
+            table: tables.len() as u32,
+        });
+        tables.extend((0..PREFIX_PAGES).map(|page| (row / GROUP_ROWS * PREFIX_PAGES + page) as u32));
+        tables.extend((0..OWN_PAGES).map(|page| (first_own + page * rows + row) as u32));
+    }
+    let batch = DecodeBatch { rows: bench.put(&states)?, tables: bench.put(&tables)?, cascades: None };
+    Ok((batch, first_own + rows * OWN_PAGES))
 }

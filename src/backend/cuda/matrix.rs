@@ -63,7 +63,7 @@ pub fn matrix_shape(matrix: Joined<'_>, format: Format) -> MatrixShape {
     let epilogue = match matrix.key().param {
         Param::AttentionOut | Param::Down => Epilogue::Residual,
         Param::GateUp => Epilogue::SwiGlu,
-        _ => Epilogue::Accumulate,
+        _ => Epilogue::Store,
     };
     MatrixShape { format, epilogue, rows: matrix.rows(), columns: matrix.columns() }
 }

@@ -24,7 +24,7 @@ pub use self::device::Cuda;
 use self::engine::{EngineBuffers, EngineParts};
 use self::learner::{LearnerBuffers, LearnerParts};
 use self::network::Network;
-use self::ops::Spill;
+use self::ops::Workspace;
 use self::runtime::{Blas, Buffer, Card, Carver, Compiler, Gpu};
 use self::transfer::{Transfer, TransferBuffers};
 use self::weights::{RunWeights, Trained};
@@ -35,7 +35,7 @@ use crate::model::WeightSource;
 struct Context {
     gpu: Gpu,
     blas: Blas,
-    spill: Spill,
+    workspace: Workspace,
 }
 
 struct CudaBackend {
@@ -52,7 +52,7 @@ impl CudaBackend {
     fn load(card: &Card, setup: &Setup, plan: MemoryPlan, source: &dyn WeightSource) -> Result<Self> {
         let gpu = Gpu::new(card)?;
         let RunWeights { trained, policy, reference } = gpu.carve(|carver| RunWeights::carve(carver, setup))?;
-        let spill = gpu.carve(|carver| Spill::carve(carver, card.target))?;
+        let workspace = gpu.carve(|carver| Workspace::carve(carver, card.target))?;
         let arena = gpu.allocate(plan::arena_bytes(setup, &policy, plan))?;
         let turn = || Carver::new(arena);
 
@@ -71,7 +71,7 @@ impl CudaBackend {
             Transfer::keep_starting_values(&gpu, &policy.weights, reference)?;
         }
         let reference = reference.map(|weights| policy.with_weights(weights));
-        Ok(Self { engine, learner, transfer, policy, reference, context: Context { gpu, blas, spill } })
+        Ok(Self { engine, learner, transfer, policy, reference, context: Context { gpu, blas, workspace } })
     }
 
     fn trained(&self) -> Result<Trained> {

@@ -65,7 +65,7 @@ impl Transfer {
             let matrix = weights.matrix(parameter.key());
             self.upload(gpu, source, parameter, self.f32_values(matrix))?;
             if let MatrixTraining::Lora { base, .. } = matrix.training {
-                self.convert.narrow(gpu, self.f32_values(matrix), matrix.offset, base)?;
+                self.convert.to_half(gpu, self.f32_values(matrix), matrix.offset, base)?;
             }
             self.publish(gpu, matrix)?;
         }
@@ -86,7 +86,7 @@ impl Transfer {
     /// Vectors need nothing: a trained one is read where Adam keeps it.
     pub fn update(&self, gpu: &Gpu, trained: Trained, weights: &Weights) -> Result<()> {
         if let Some(factors) = trained.factors {
-            self.convert.narrow(gpu, trained.adam.weights, 0, factors)?;
+            self.convert.to_half(gpu, trained.adam.weights, 0, factors)?;
         }
         for matrix in weights.matrices.values().filter(|matrix| !matches!(matrix.training, MatrixTraining::Frozen)) {
             self.publish(gpu, matrix)?;
@@ -105,7 +105,7 @@ impl Transfer {
         for tensor in parameter.tensors {
             let (stored, to) = (source.tensor(tensor)?, to.skip(tensor.offset - parameter.range().start));
             let widen = |precision| {
-                self.convert.widen(gpu, gpu.upload(&stored.bytes, self.buffers.bytes)?.cast(), precision, to)
+                self.convert.to_f32(gpu, gpu.upload(&stored.bytes, self.buffers.bytes)?.cast(), precision, to)
             };
             match stored.dtype {
                 StoredType::F32 => gpu.upload(&stored.bytes, to.cast()).map(drop),
@@ -127,7 +127,7 @@ impl Transfer {
         }
         let quantizer = || &self.quantizers[&matrix.shape.format];
         let quantize = || quantizer().run(gpu, values, self.buffers.bytes, matrix.for_engine());
-        let round = |half| self.convert.narrow(gpu, values, matrix.offset, half);
+        let round = |half| self.convert.to_half(gpu, values, matrix.offset, half);
         match matrix.storage {
             Storage::Half(half) => round(half),
             Storage::Quantized(_) => quantize(),

@@ -151,7 +151,7 @@ impl Weights {
         let table = self.cos_sin.iter().find(|(rotary, _)| *rotary == spec.rotary);
         Rotation {
             cos_sin: table.expect("every layer's table is carved").1,
-            vectors: self.head_vectors(layer).map(|vector| vector.values).unwrap_or_default(),
+            norms_or_bias: self.head_vectors(layer).map(|vector| vector.values).unwrap_or_default(),
         }
     }
 }

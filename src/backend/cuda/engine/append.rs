@@ -26,7 +26,7 @@ impl CudaEngine<'_> {
             query_tiles: gpu.upload(&Tiles::new(&packed.segments).queries, buffers.prefill.tiles)?,
             qkv: buffers.prefill.qkv,
             output: buffers.attended,
-            log_sums: buffers.prefill.lse,
+            lse: buffers.prefill.lse,
         };
         self.run_layers(gpu.upload(&packed.tokens, buffers.prefill.tokens)?, &|layer| {
             kernels.rope.forward(gpu, buffers.projected, positions, layer.rotation, attended.qkv)?;

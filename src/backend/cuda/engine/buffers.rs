@@ -1,7 +1,7 @@
 //! What the engine keeps in the arena during a rollout.
 
 use crate::backend::cuda::ops::{
-    AttentionTile, DecodeBatch, FoldedStream, SampleBuffers, Teams, layer_page_bytes, logits_stride,
+    AttentionTile, Cascades, DecodeBatch, FoldedStream, SampleBuffers, layer_page_bytes, logits_stride,
 };
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{Capacity, PAGE_TOKENS, Setup};
@@ -92,8 +92,8 @@ impl EngineBuffers {
                 batch: DecodeBatch {
                     rows: carver.take(batch),
                     tables: carver.take(batch * pages_per_row(setup)),
-                    teams: Teams::can_form(heads, setup.workload.longest_prompt)
-                        .then(|| Teams::carve(carver, heads, batch)),
+                    cascades: Cascades::can_form(heads, setup.workload.longest_prompt)
+                        .then(|| Cascades::carve(carver, heads, batch)),
                 },
                 logits: carver.take(batch * logits_stride(config.vocab)),
                 sample: SampleBuffers::carve(carver, batch, config.vocab),

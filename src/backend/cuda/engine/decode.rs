@@ -15,7 +15,7 @@ impl CudaEngine<'_> {
         let steps = rows.iter().map(|row| row.steps).max().unwrap_or(0);
         let mut burst = Burst::default();
         if rows.len() <= self.parts.max_graph_batch {
-            let shape = GraphShape { bucket: batch.rows.len(), shares_prefixes: batch.teams.is_some() };
+            let shape = GraphShape { bucket: batch.rows.len(), shares_prefixes: batch.cascades.is_some() };
             if !self.parts.graphs.contains_key(&shape) {
                 let graph = gpu.capture(|| self.step(batch))?;
                 self.parts.graphs.insert(shape, graph);
@@ -41,7 +41,7 @@ impl CudaEngine<'_> {
     pub(super) fn feed(&self, batch: DecodeBatch) -> Result<()> {
         let (context, buffers) = (self.context, &self.parts.buffers);
         self.run_layers(buffers.decode.sample.tokens.first(batch.rows.len()), &|layer| {
-            self.parts.paged.attend(&context.gpu, buffers.projected, batch, layer, buffers.attended, context.spill)
+            self.parts.paged.attend(&context.gpu, buffers.projected, batch, layer, buffers.attended, context.workspace)
         })
     }
 
@@ -64,13 +64,13 @@ impl CudaEngine<'_> {
         tokens.resize(padded, 0);
         gpu.upload(&tables, buffers.batch.tables)?;
         gpu.upload(&tokens, buffers.sample.tokens)?;
-        let teams = match buffers.batch.teams.filter(|_| self.parts.paged.suits_teams(padded)) {
-            Some(teams) => {
+        let cascades = match buffers.batch.cascades.filter(|_| self.parts.paged.suits_cascades(padded)) {
+            Some(cascades) => {
                 let prefixes: Vec<_> = rows.iter().map(|row| row.cache.prefix).collect();
-                teams.form(gpu, self.network.config.heads(), &prefixes, padded)?
+                cascades.form(gpu, self.network.config.heads(), &prefixes, padded)?
             }
             None => None,
         };
-        Ok(DecodeBatch { rows: gpu.upload(&states, buffers.batch.rows)?, teams, ..buffers.batch })
+        Ok(DecodeBatch { rows: gpu.upload(&states, buffers.batch.rows)?, cascades, ..buffers.batch })
     }
 }

@@ -35,7 +35,7 @@ impl CudaEngine<'_> {
 
     fn attention_block(&self, layer: usize, rows: usize, attend: impl FnOnce() -> Result<()>) -> Result<()> {
         let buffers = &self.parts.buffers;
-        self.multiply(Param::Qkv.of_layer(layer), rows, Output::Accumulate(buffers.projected))?;
+        self.multiply(Param::Qkv.of_layer(layer), rows, Output::Store(buffers.projected))?;
         attend()?;
         let next_norm = self.network.weights.vector(Param::MlpNorm.of_layer(layer)).values;
         self.multiply(
@@ -57,7 +57,7 @@ impl CudaEngine<'_> {
         let (stream, logits) = (self.parts.buffers.stream, self.parts.buffers.decode.logits);
         let head = self.network.weights.matrix(config.head());
         if head.shape.format != Format::Native || rows <= LARGEST_OWN_HEAD_BATCH {
-            return self.multiply(config.head(), rows, Output::Accumulate(logits));
+            return self.multiply(config.head(), rows, Output::Store(logits));
         }
         let (residual, normed) = (stream.residual.first(rows * config.hidden), stream.weighted);
         self.network.kernels.norm.forward(gpu, residual, self.norm_before(config.layers.len()), normed)?;
@@ -77,6 +77,6 @@ impl CudaEngine<'_> {
 
     fn multiply(&self, key: Key, rows: usize, output: Output) -> Result<()> {
         let (matrix, stream) = (self.network.weights.matrix(key).for_engine(), self.parts.buffers.stream);
-        self.parts.matmul.run(&self.context.gpu, matrix, rows, stream, output, self.context.spill)
+        self.parts.matmul.run(&self.context.gpu, matrix, rows, stream, output, self.context.workspace)
     }
 }

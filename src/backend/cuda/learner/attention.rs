@@ -83,6 +83,6 @@ impl Pass<'_> {
 
     fn attended(&self, kept: &AttentionActivations) -> Attended {
         let query_tiles = self.batch.query_tiles;
-        Attended { rows: self.rows(), query_tiles, qkv: kept.qkv, output: kept.attended, log_sums: kept.lse }
+        Attended { rows: self.rows(), query_tiles, qkv: kept.qkv, output: kept.attended, lse: kept.lse }
     }
 }

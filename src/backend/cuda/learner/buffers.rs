@@ -97,7 +97,7 @@ impl LearnerBuffers {
             layers,
             recompute: plan.recompute,
             head: HeadBuffers::carve(carver, config, plan),
-            d_stream: ResidualGradient { wide: carver.take(stream), narrow: carver.take(stream) },
+            d_stream: ResidualGradient { f32: carver.take(stream), half: carver.take(stream) },
             d_normed: carver.take(stream),
             d_inner: carver.take(rows * heads.q_width().max(config.intermediate())),
             attention: AttentionScratch::carve(carver, heads, rows),

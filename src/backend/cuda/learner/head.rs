@@ -51,7 +51,7 @@ impl Pass<'_> {
     pub fn head_backward(&self, d_logprobs: &[f32]) -> Result<()> {
         let Self { gpu, blas, config, kernels, buffers, .. } = *self;
         let (head, normed) = (self.weights.matrix(config.head()), buffers.head.normed);
-        let divisor = self.temperature * LogSoftmax::SLOPE_SCALE;
+        let divisor = self.temperature * LogSoftmax::D_LOGITS_SCALE;
         let row_scales: Vec<f32> = d_logprobs.iter().map(|d_logprob| d_logprob / divisor).collect();
         let row_scales = gpu.upload(&row_scales, buffers.head.row_scales)?;
         for chunk in self.chunks() {
@@ -69,8 +69,8 @@ impl Pass<'_> {
         }
         kernels.softmax.scale_rows(gpu, buffers.d_normed, row_scales)?;
 
-        gpu.clear(self.stream_rows(buffers.d_stream.wide, &(0..self.rows())))?;
-        gpu.clear(self.stream_rows(buffers.d_stream.narrow, &(0..self.rows())))?;
+        gpu.clear(self.stream_rows(buffers.d_stream.f32, &(0..self.rows())))?;
+        gpu.clear(self.stream_rows(buffers.d_stream.half, &(0..self.rows())))?;
         self.scored_runs().try_for_each(|(rows, scored)| {
             self.norm_backward(Key::FINAL_NORM, self.last_stream(), rows, self.stream_rows(buffers.d_normed, &scored))
         })

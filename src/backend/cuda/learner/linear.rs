@@ -22,7 +22,7 @@ impl Pass<'_> {
     }
 
     pub fn add_to_stream_backward(&self, key: Key, input: Buffer<Half>, d_input: Buffer<Half>) -> Result<()> {
-        let (d_output, multiplier) = (self.buffers.d_stream.narrow, self.config.multipliers.residual);
+        let (d_output, multiplier) = (self.buffers.d_stream.half, self.config.multipliers.residual);
         self.product_backward(self.weights.matrix(key), multiplier, input, d_output, d_input)
     }
 

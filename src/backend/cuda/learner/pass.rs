@@ -98,7 +98,7 @@ impl<'a> Pass<'a> {
             }
         }
         let Some(d_embedding) = self.d_matrix(self.weights.matrix(Key::EMBEDDING)) else { return Ok(()) };
-        self.kernels.lookup.backward(gpu, buffers.d_stream.wide, batch.tokens, batch.token_index, d_embedding)
+        self.kernels.lookup.backward(gpu, buffers.d_stream.f32, batch.tokens, batch.token_index, d_embedding)
     }
 
     pub fn rows(&self) -> usize {
@@ -122,8 +122,9 @@ impl<'a> Pass<'a> {
         rows: &Range<usize>,
         d_normed: Buffer<Half>,
     ) -> Result<()> {
-        let (weight, ResidualGradient { wide, narrow }) = (self.weights.vector(key), self.buffers.d_stream);
-        let d_stream = ResidualGradient { wide: self.stream_rows(wide, rows), narrow: self.stream_rows(narrow, rows) };
+        let (weight, all) = (self.weights.vector(key), self.buffers.d_stream);
+        let d_stream =
+            ResidualGradient { f32: self.stream_rows(all.f32, rows), half: self.stream_rows(all.half, rows) };
         let (stream, d_weight) = (self.stream_rows(stream, rows), self.d_vector(Some(weight)));
         self.kernels.norm.backward(self.gpu, stream, weight.values, d_normed, d_stream, d_weight)
     }

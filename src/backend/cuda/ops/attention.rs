@@ -1,20 +1,55 @@
-use anyhow::Result;
-use bytemuck::{Pod, Zeroable};
+//! FlashAttention over packed rows, forward and backward.
 
-use super::with_heads;
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use anyhow::Result;
+
+use super::{SLAB_WIDTH, WARPGROUP_THREADS, with_heads};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
 use crate::model::Heads;
 
-/// Up to `ROWS` rows of one segment. Mirrors `Tile` in attention_tile.cuh.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct AttentionTile {
-    pub segment: u32,
-    pub segment_rows: u32,
-    pub offset: u32,
-    /// For queries, the prefix that they attend to. For a prefix's keys, the answers that attend to them.
-    pub linked: u32,
-    pub linked_rows: u32,
+kernels! {
+    "attention_forward.cu";
+    attention_forward(AttentionForwardParams {
+        qkv: Buffer<Half>,
+        tiles: Buffer<AttentionTile>,
+        out: Buffer<Half>,
+        lse: Buffer<f32>,
+        rows: usize,
+    });
+}
+
+kernels! {
+    "attention_backward.cu";
+    attention_backward_dq(AttentionDqParams {
+        qkv: Buffer<Half>,
+        tiles: Buffer<AttentionTile>,
+        out: Buffer<Half>,
+        d_out: Buffer<Half>,
+        lse: Buffer<f32>,
+        delta: Buffer<f32>,
+        d_qkv: Buffer<Half>,
+        rows: usize,
+    });
+    attention_backward_dk_dv(AttentionDkDvParams {
+        qkv: Buffer<Half>,
+        tiles: Buffer<AttentionTile>,
+        d_out: Buffer<Half>,
+        lse: Buffer<f32>,
+        delta: Buffer<f32>,
+        d_qkv: Buffer<Half>,
+        rows: usize,
+    });
+}
+
+device_struct! {
+    /// Up to `ROWS` rows of one segment; see attention_tile.cuh.
+    pub struct AttentionTile {
+        pub segment: u32,
+        pub segment_rows: u32,
+        pub offset: u32,
+        /// For queries, the prefix that they attend to. For a prefix's keys, the answers that attend to them.
+        pub linked: u32,
+        pub linked_rows: u32,
+    }
 }
 
 impl AttentionTile {
@@ -30,14 +65,14 @@ pub struct Attended {
     pub qkv: Buffer<Half>,
     /// `[rows, q_width]`
     pub output: Buffer<Half>,
-    /// `[heads, rows]`
-    pub log_sums: Buffer<f32>,
+    /// `[heads, rows]`: the log-sum-exp of each row's scores.
+    pub lse: Buffer<f32>,
 }
 
 pub struct Attention {
-    forward: Kernel,
-    backward_queries: Kernel,
-    backward_keys: Kernel,
+    forward: Kernel<AttentionForwardParams>,
+    backward_dq: Kernel<AttentionDqParams>,
+    backward_dk_dv: Kernel<AttentionDkDvParams>,
     /// Query heads that one forward block serves from one copy of their keys.
     block_heads: usize,
     heads: Heads,
@@ -45,15 +80,22 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(compiler: &Compiler, heads: Heads) -> Self {
+        // Shared memory has two stages of two tiles, and then what a block keeps throughout.
+        const STAGED_TILES: usize = 4;
+        const STAGED_STATISTICS_BYTES: usize = 4 * AttentionTile::ROWS * size_of::<f32>();
         let tile_bytes = AttentionTile::ROWS * heads.dim * size_of::<Half>();
+        let variant = |warpgroups: usize, kept_bytes: usize| {
+            with_heads(Variant::new(warpgroups * WARPGROUP_THREADS), heads)
+                .shared_bytes(STAGED_TILES * tile_bytes + kept_bytes)
+                .define("TILE", AttentionTile::ROWS)
+                .define("SLAB_WIDTH", SLAB_WIDTH)
+        };
         let block_heads = if heads.group().is_multiple_of(2) { 2 } else { 1 };
-        let forward =
-            Source::new("attention_forward.cu", 128 * block_heads).shared_bytes((block_heads + 4) * tile_bytes);
-        let backward = with_heads(Source::new("attention_backward.cu", 128).shared_bytes(6 * tile_bytes + 1024), heads);
+        let backward = variant(1, 2 * tile_bytes + STAGED_STATISTICS_BYTES);
         Self {
-            forward: compiler.kernel(&with_heads(forward, heads), "attention_forward"),
-            backward_queries: compiler.kernel(&backward, "attention_backward_queries"),
-            backward_keys: compiler.kernel(&backward, "attention_backward_keys"),
+            forward: compiler.kernel(&variant(block_heads, block_heads * tile_bytes)),
+            backward_dq: compiler.kernel(&backward),
+            backward_dk_dv: compiler.kernel(&backward),
             block_heads,
             heads,
         }
@@ -61,32 +103,34 @@ impl Attention {
 
     pub fn forward(&self, gpu: &Gpu, pass: Attended) -> Result<()> {
         let (heads, rows) = (self.heads, pass.rows);
-        let arguments = arguments![
-            pass.qkv.first(rows * heads.qkv_width()),
-            pass.query_tiles,
-            pass.output.first(rows * heads.q_width()),
-            pass.log_sums.first(rows * heads.query),
+        let params = AttentionForwardParams {
+            qkv: pass.qkv.first(rows * heads.qkv_width()),
+            tiles: pass.query_tiles,
+            out: pass.output.first(rows * heads.q_width()),
+            lse: pass.lse.first(rows * heads.query),
             rows,
-        ];
-        self.forward.launch(gpu, Grid::new([heads.query / self.block_heads, pass.query_tiles.len(), 1]), arguments)
+        };
+        self.forward.launch(gpu, Grid::new([heads.query / self.block_heads, pass.query_tiles.len(), 1]), params)
     }
 
-    /// `baselines` is scratch, of the size of `log_sums`.
+    /// `delta` is scratch, of the size of `lse`.
     pub fn backward(
         &self,
         gpu: &Gpu,
         pass: Attended,
         key_tiles: Buffer<AttentionTile>,
-        output_gradient: Buffer<Half>,
-        baselines: Buffer<f32>,
-        qkv_gradient: Buffer<Half>,
+        d_out: Buffer<Half>,
+        delta: Buffer<f32>,
+        d_qkv: Buffer<Half>,
     ) -> Result<()> {
-        let (heads, Attended { rows, query_tiles, qkv, output, log_sums }) = (self.heads, pass);
-        let slopes = output_gradient.first(rows * heads.q_width());
-        let (baselines, to) = (baselines.first(rows * heads.query), qkv_gradient.first(rows * heads.qkv_width()));
-        let arguments = arguments![qkv, query_tiles, output, slopes, log_sums, baselines, to, rows];
-        self.backward_queries.launch(gpu, Grid::new([heads.query, query_tiles.len(), 1]), arguments)?;
-        let arguments = arguments![qkv, key_tiles, slopes, log_sums, baselines, to, rows];
-        self.backward_keys.launch(gpu, Grid::new([heads.kv, key_tiles.len(), 1]), arguments)
+        let heads = self.heads;
+        let Attended { rows, query_tiles, qkv, output, lse } = pass;
+        let d_out = d_out.first(rows * heads.q_width());
+        let delta = delta.first(rows * heads.query);
+        let d_qkv = d_qkv.first(rows * heads.qkv_width());
+        let params = AttentionDqParams { qkv, tiles: query_tiles, out: output, d_out, lse, delta, d_qkv, rows };
+        self.backward_dq.launch(gpu, Grid::new([heads.query, query_tiles.len(), 1]), params)?;
+        let params = AttentionDkDvParams { qkv, tiles: key_tiles, d_out, lse, delta, d_qkv, rows };
+        self.backward_dk_dv.launch(gpu, Grid::new([heads.kv, key_tiles.len(), 1]), params)
     }
 }

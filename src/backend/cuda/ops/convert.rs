@@ -1,34 +1,41 @@
 use anyhow::Result;
 
 use crate::backend::Precision;
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Half, Kernel, Source, arguments};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Half, Kernel, Variant, kernels};
+
+kernels! {
+    "convert.cu";
+    to_half(ToHalfParams { input: Buffer<f32>, output: Buffer<Half>, elements: u64, first_place: u64 });
+    to_f32(ToF32Params { input: Buffer<Half>, output: Buffer<f32>, elements: u64, input_is_fp16: bool });
+}
+
+const PER_THREAD: usize = 8;
 
 pub struct Convert {
-    narrow: Kernel,
-    widen: Kernel,
+    to_half: Kernel<ToHalfParams>,
+    to_f32: Kernel<ToF32Params>,
 }
 
 impl Convert {
     pub fn new(compiler: &Compiler) -> Self {
-        let source = Source::new("convert.cu", 256);
-        Self { narrow: compiler.kernel(&source, "narrow"), widen: compiler.kernel(&source, "widen") }
+        let variant = Variant::new(256).define("PER_THREAD", PER_THREAD);
+        Self { to_half: compiler.kernel(&variant), to_f32: compiler.kernel(&variant) }
     }
 
-    /// `first` is the place of `from` in its layout, which decides how each value is rounded.
-    pub fn narrow(&self, gpu: &Gpu, from: Buffer<f32>, first: usize, to: Buffer<Half>) -> Result<()> {
-        let len = from.len();
-        assert!(len.is_multiple_of(8));
-        self.narrow.launch(
-            gpu,
-            self.narrow.covering(len / 8),
-            arguments![from, to.first(len), len as u64, first as u64],
-        )
+    /// `first_place` is that of `input` in its layout, which decides how each value is rounded.
+    pub fn to_half(&self, gpu: &Gpu, input: Buffer<f32>, first_place: usize, output: Buffer<Half>) -> Result<()> {
+        let len = input.len();
+        assert!(len.is_multiple_of(PER_THREAD));
+        let params =
+            ToHalfParams { input, output: output.first(len), elements: len as u64, first_place: first_place as u64 };
+        self.to_half.launch(gpu, self.to_half.covering(len / PER_THREAD), params)
     }
 
-    pub fn widen(&self, gpu: &Gpu, from: Buffer<Half>, stored: Precision, to: Buffer<f32>) -> Result<()> {
-        let len = from.len();
-        assert!(len.is_multiple_of(8));
-        let arguments = arguments![from, to.first(len), len as u64, stored == Precision::Fp16];
-        self.widen.launch(gpu, self.widen.covering(len / 8), arguments)
+    pub fn to_f32(&self, gpu: &Gpu, input: Buffer<Half>, stored: Precision, output: Buffer<f32>) -> Result<()> {
+        let len = input.len();
+        assert!(len.is_multiple_of(PER_THREAD));
+        let input_is_fp16 = stored == Precision::Fp16;
+        let params = ToF32Params { input, output: output.first(len), elements: len as u64, input_is_fp16 };
+        self.to_f32.launch(gpu, self.to_f32.covering(len / PER_THREAD), params)
     }
 }

@@ -1,19 +1,53 @@
-use anyhow::{Context, Result};
-use bytemuck::{Pod, Zeroable};
+//! Paged attention for decoding, and the pages that it reads.
 
-use super::{Rotation, Spill, Teams, with_heads};
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use anyhow::{Context, Result};
+
+use super::cascade::CascadeMember;
+use super::{Cascades, LANE_CHANNELS, Rotation, Workspace, with_heads};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
 use crate::backend::{KvFormat, PAGE_TOKENS};
 use crate::model::Heads;
 
-/// Mirrors `DecodeRow` in decode_row.cuh. All zeros is a padding row.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct DecodeRow {
-    pub prefix_tokens: u32,
-    pub own_tokens: u32,
-    pub steps_left: u32,
-    pub table: u32,
+kernels! {
+    "decode_attention.cu";
+    decode_attention(DecodeAttentionParams {
+        qkv: Buffer<f32>,
+        rows: Buffer<DecodeRow>,
+        page_tables: Buffer<u32>,
+        pages: Buffer<u8>,
+        cos_sin: Buffer<f32>,
+        norms_or_bias: Buffer<f32>,
+        eps: f32,
+        out: Buffer<Half>,
+        workspace: Buffer<f32>,
+        arrivals: Buffer<u32>,
+        cascade: Buffer<CascadeMember>,
+    });
+}
+
+kernels! {
+    "store_prefix.cu";
+    store_prefix(StorePrefixParams {
+        qkv: Buffer<Half>,
+        slots: Buffer<u32>,
+        norms_or_bias: Buffer<f32>,
+        pages: Buffer<u8>,
+    });
+}
+
+/// The queries that one block can hold.
+pub(super) const MAX_SLOTS: usize = 8;
+const MAX_SPLITS: usize = 32;
+
+device_struct! {
+    /// See decode_row.cuh. All zeros is a padding row.
+    #[derive(Default)]
+    pub struct DecodeRow {
+        pub prefix_tokens: u32,
+        pub own_tokens: u32,
+        pub steps_left: u32,
+        pub table: u32,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -21,7 +55,7 @@ pub struct DecodeBatch {
     pub rows: Buffer<DecodeRow>,
     /// Each row's page numbers: its prefix's, then its own.
     pub tables: Buffer<u32>,
-    pub teams: Option<Teams>,
+    pub cascades: Option<Cascades>,
 }
 
 #[derive(Clone, Copy)]
@@ -30,85 +64,110 @@ pub struct PagedLayer {
     pub rotation: Rotation,
 }
 
-/// One page of one layer; see kv_page.cuh.
-pub fn layer_page_bytes(heads: Heads, kv: KvFormat) -> usize {
+/// One KV head's part of a page; see kv_page.cuh.
+fn page_head_bytes(heads: Heads, kv: KvFormat) -> usize {
     let vector_bytes = match kv {
         KvFormat::Native => heads.dim * size_of::<Half>(),
         KvFormat::Int8 => heads.dim + size_of::<f32>(),
     };
-    2 * PAGE_TOKENS * heads.kv * vector_bytes
+    2 * PAGE_TOKENS * vector_bytes
+}
+
+/// One page of one layer.
+pub fn layer_page_bytes(heads: Heads, kv: KvFormat) -> usize {
+    heads.kv * page_head_bytes(heads, kv)
+}
+
+/// One split's result for one query: its output, row max and row sum, padded to whole 16 bytes.
+pub(super) fn partial_width(heads: Heads) -> usize {
+    (heads.dim + 2).next_multiple_of(4)
+}
+
+/// The kernel for rows alone, at one size of block.
+struct BlockSize {
+    kernel: Kernel<DecodeAttentionParams>,
+    /// The blocks that the card runs at once.
+    wave: usize,
 }
 
 pub struct DecodeAttention {
-    /// Each with the number of its blocks that the card runs at once.
-    attend: Vec<(usize, Kernel)>,
-    attend_in_teams: Option<Kernel>,
-    store_prefix: Kernel,
+    /// The largest first.
+    alone: Vec<BlockSize>,
+    in_cascades: Option<Kernel<DecodeAttentionParams>>,
+    store_prefix: Kernel<StorePrefixParams>,
     heads: Heads,
     norm_eps: f32,
 }
 
 impl DecodeAttention {
-    const MAX_SHARES: usize = 32;
-
     pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32, kv: KvFormat, longest_prefix: usize) -> Self {
-        let paged = |file, threads| {
-            with_heads(Source::new(file, threads), heads).define("INT8", u8::from(kv == KvFormat::Int8))
+        let paged = |threads| {
+            with_heads(Variant::new(threads), heads)
+                .flag("INT8", kv == KvFormat::Int8)
+                .define("PAGE_TOKENS", PAGE_TOKENS)
+                .define("PAGE_HEAD_BYTES", page_head_bytes(heads, kv))
         };
-        // int8 pages take fewer registers, and go by so fast that smaller blocks pay, which overlap their starts better.
-        let (resident_warps, block_warps) = if kv == KvFormat::Int8 { (16, &[4, 2][..]) } else { (12, &[4][..]) };
-        let preparing_threads = (heads.group().min(8) + 2) * heads.dim / 16;
+        // int8 pages take fewer registers, and go by so fast that smaller blocks pay, as their starts overlap better.
+        let (resident_warps, block_warps): (usize, &[usize]) = match kv {
+            KvFormat::Native => (12, &[4]),
+            KvFormat::Int8 => (16, &[4, 2]),
+        };
         let multiprocessors = compiler.target.multiprocessors;
-        let kernel = |warps: usize, team_rows| {
-            let source = paged("decode_attention.cu", 32 * warps)
+        let kernel = |warps: usize, cascade_rows: usize| {
+            let variant = paged(32 * warps)
                 .define("RESIDENT_WARPS", resident_warps)
                 .define("EARLY_BLOCKS", 8 * multiprocessors / warps)
-                .define("TEAM_ROWS", team_rows);
-            compiler.kernel(&source, "decode_attention")
+                .define("CASCADE_ROWS", cascade_rows)
+                .define("MAX_SLOTS", MAX_SLOTS)
+                .define("PARTIAL_WIDTH", partial_width(heads));
+            compiler.kernel(&variant)
         };
-        let block_warps = block_warps.iter().filter(|&warps| 32 * warps >= preparing_threads);
+        // A block prepares its queries, the new key and the new value all at once.
+        let head_lanes = heads.dim / LANE_CHANNELS;
+        let min_threads = (heads.group().min(MAX_SLOTS) + 2) * head_lanes;
+        let block_size =
+            |&warps| BlockSize { kernel: kernel(warps, 1), wave: resident_warps / warps * multiprocessors };
         Self {
-            attend: block_warps.map(|&warps| (resident_warps / warps * multiprocessors, kernel(warps, 1))).collect(),
-            attend_in_teams: Teams::can_form(heads, longest_prefix).then(|| kernel(4, Teams::most_rows(heads))),
-            store_prefix: compiler.kernel(&paged("store_prefix.cu", heads.kv_width() / 8), "store_prefix"),
+            alone: block_warps.iter().filter(|&warps| 32 * warps >= min_threads).map(block_size).collect(),
+            in_cascades: Cascades::can_form(heads, longest_prefix).then(|| kernel(4, Cascades::max_rows(heads))),
+            store_prefix: compiler.kernel(&paged(2 * heads.kv * head_lanes)),
             heads,
             norm_eps,
         }
     }
 
-    /// A block takes up to eight of a KV head's queries.
-    fn row_blocks(&self) -> usize {
-        self.heads.kv * self.heads.group().div_ceil(8)
+    fn blocks_per_row(&self) -> usize {
+        self.heads.kv * self.heads.group().div_ceil(MAX_SLOTS)
     }
 
-    /// The shares of each row's pages that fill a wave of blocks. Only a small batch has more than one.
-    fn shares(&self, rows: usize, wave: usize) -> usize {
-        (wave / (rows * self.row_blocks())).clamp(1, Self::MAX_SHARES)
+    /// The splits of each row's pages that fill a wave of blocks. Only a small batch has more than one.
+    fn splits(&self, rows: usize, size: &BlockSize) -> usize {
+        (size.wave / (rows * self.blocks_per_row())).clamp(1, MAX_SPLITS)
     }
 
-    /// The kernel whose last wave of blocks is fullest, and its shares.
-    fn choose(&self, rows: usize) -> (&Kernel, usize) {
-        let choices = self.attend.iter().map(|(wave, kernel)| {
-            let (blocks, shares) = (rows * self.row_blocks(), self.shares(rows, *wave));
-            (100 * blocks * shares / (blocks * shares).next_multiple_of(*wave), kernel, shares)
-        });
-        let (_, kernel, shares) = choices.max_by_key(|choice| choice.0).expect("four warps serve every model");
-        (kernel, shares)
+    /// The size whose waves of blocks are fullest.
+    fn best_block_size(&self, rows: usize) -> &BlockSize {
+        let percent_full = |size: &&BlockSize| {
+            let blocks = rows * self.blocks_per_row() * self.splits(rows, size);
+            100 * blocks / blocks.next_multiple_of(size.wave)
+        };
+        self.alone.iter().max_by_key(percent_full).expect("four warps serve every model")
     }
 
-    /// A batch too small to fill the card gains more from splitting each row than from teams.
-    pub fn suits_teams(&self, rows: usize) -> bool {
-        self.shares(rows, self.attend[0].0) == 1
+    /// A batch too small to fill the card gains more from split-KV than from cascades.
+    pub fn suits_cascades(&self, rows: usize) -> bool {
+        self.splits(rows, &self.alone[0]) == 1
     }
 
     /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
     pub fn store_prefix(&self, gpu: &Gpu, qkv: Buffer<Half>, slots: Buffer<u32>, layer: PagedLayer) -> Result<()> {
-        let qkv = qkv.first(slots.len() * self.heads.qkv_width());
-        self.store_prefix.launch(
-            gpu,
-            Grid::line(slots.len()),
-            arguments![qkv, slots, layer.rotation.vectors, layer.pages],
-        )
+        let params = StorePrefixParams {
+            qkv: qkv.first(slots.len() * self.heads.qkv_width()),
+            slots,
+            norms_or_bias: layer.rotation.norms_or_bias,
+            pages: layer.pages,
+        };
+        self.store_prefix.launch(gpu, Grid::line(slots.len()), params)
     }
 
     pub fn attend(
@@ -118,33 +177,33 @@ impl DecodeAttention {
         batch: DecodeBatch,
         layer: PagedLayer,
         output: Buffer<Half>,
-        spill: Spill,
+        workspace: Workspace,
     ) -> Result<()> {
-        let (heads, rows, row_blocks) = (self.heads, batch.rows.len(), self.row_blocks());
-        let (kernel, depth, shares, spill, seats) = match batch.teams {
-            Some(teams) => {
-                let kernel = self.attend_in_teams.as_ref().context("no prefix is long enough for teams")?;
-                (kernel, 1, Teams::most_rows(heads), teams.spill, teams.seats.first(rows))
-            }
-            None => {
-                let (kernel, shares) = self.choose(rows);
-                (kernel, shares, shares, spill, Buffer::default())
+        let (heads, rows, blocks_per_row) = (self.heads, batch.rows.len(), self.blocks_per_row());
+        let params = |workspace: Workspace, splits: usize, cascade| {
+            let split_rows = if splits > 1 { rows } else { 0 };
+            DecodeAttentionParams {
+                qkv: projected.first(rows * heads.qkv_width()),
+                rows: batch.rows,
+                page_tables: batch.tables,
+                pages: layer.pages,
+                cos_sin: layer.rotation.cos_sin,
+                norms_or_bias: layer.rotation.norms_or_bias,
+                eps: self.norm_eps,
+                out: output.first(rows * heads.q_width()),
+                workspace: workspace.partials.first(split_rows * heads.query * splits * partial_width(heads)),
+                arrivals: workspace.arrivals.first(split_rows * blocks_per_row),
+                cascade,
             }
         };
-        let spilled_rows = if shares > 1 { rows } else { 0 };
-        let arguments = arguments![
-            projected.first(rows * heads.qkv_width()),
-            batch.rows,
-            batch.tables,
-            layer.pages,
-            layer.rotation.cos_sin,
-            layer.rotation.vectors,
-            self.norm_eps,
-            output.first(rows * heads.q_width()),
-            spill.sums.first(spilled_rows * heads.query * shares * (heads.dim + 4)),
-            spill.arrivals.first(spilled_rows * row_blocks),
-            seats,
-        ];
-        kernel.launch(gpu, Grid::new([row_blocks, rows, depth]).early(), arguments)
+        let grid = |depth| Grid::new([blocks_per_row, rows, depth]).dependent();
+        if let Some(cascades) = batch.cascades {
+            let kernel = self.in_cascades.as_ref().context("no prefix is long enough for a cascade")?;
+            let members = cascades.members.first(rows);
+            return kernel.launch(gpu, grid(1), params(cascades.workspace, Cascades::max_rows(heads), members));
+        }
+        let size = self.best_block_size(rows);
+        let splits = self.splits(rows, size);
+        size.kernel.launch(gpu, grid(splits), params(workspace, splits, Buffer::default()))
     }
 }

@@ -1,16 +1,30 @@
 use anyhow::Result;
 
+use super::folded_stream::with_folded_norm;
+use super::matrix::with_format;
 use super::{EngineMatrix, FoldedStream};
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Kernel, Source, arguments};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
 use crate::quant::Format;
 
+kernels! {
+    "embed.cu";
+    embed(EmbedParams {
+        weights: Buffer<u8>,
+        tokens: Buffer<u32>,
+        first_norm: Buffer<f32>,
+        residual: Buffer<f32>,
+        weighted: Buffer<Half>,
+        squares: Buffer<f32>,
+    });
+}
+
 /// The engine's embedding.
-pub struct Embed(Kernel);
+pub struct Embed(Kernel<EmbedParams>);
 
 impl Embed {
     pub fn new(compiler: &Compiler, hidden: usize, format: Format, multiplier: f32) -> Self {
-        let source = Source::new("embed.cu", 256).define("HIDDEN", hidden).define("BITS", format.bits());
-        Self(compiler.kernel(&source.define_f32("MULTIPLIER", multiplier), "embed"))
+        let variant = Variant::new(256).define("HIDDEN", hidden).define_f32("MULTIPLIER", multiplier);
+        Self(compiler.kernel(&with_folded_norm(with_format(variant, format))))
     }
 
     /// Waits for all earlier work, which lets the kernels after it read ahead what earlier steps wrote.
@@ -22,11 +36,10 @@ impl Embed {
         first_norm: Buffer<f32>,
         stream: FoldedStream,
     ) -> Result<()> {
-        let FoldedStream { residual, weighted, squares } = stream.first(tokens.len() * embedding.shape.columns);
-        self.0.launch(
-            gpu,
-            Grid::line(tokens.len()),
-            arguments![embedding.bytes, tokens, first_norm, residual, weighted, squares],
-        )
+        let hidden = embedding.shape.columns;
+        let FoldedStream { residual, weighted, squares } = stream.first(tokens.len() * hidden);
+        let first_norm = first_norm.first(hidden);
+        let params = EmbedParams { weights: embedding.bytes, tokens, first_norm, residual, weighted, squares };
+        self.0.launch(gpu, Grid::line(tokens.len()), params)
     }
 }

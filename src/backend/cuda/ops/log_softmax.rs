@@ -1,10 +1,25 @@
 use anyhow::Result;
 
 use super::logits_stride;
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
 use crate::model::Config;
 
-/// One value a row in each.
+kernels! {
+    "log_softmax.cu";
+    log_softmax(LogSoftmaxParams {
+        logits: Buffer<f32>,
+        targets: Buffer<u32>,
+        temperature: f32,
+        logprobs: Buffer<f32>,
+        entropies: Buffer<f32>,
+        d_logits: Buffer<Half>,
+    });
+    scale_rows(ScaleRowsParams { matrix: Buffer<Half>, factors: Buffer<f32>, elements: u64 });
+}
+
+const PER_THREAD: usize = 8;
+
+/// Each is `[rows]`.
 #[derive(Clone, Copy)]
 pub struct RowScores {
     pub targets: Buffer<u32>,
@@ -23,57 +38,52 @@ impl RowScores {
 }
 
 pub struct LogSoftmax {
-    score: Kernel,
-    scale_rows: Kernel,
+    score: Kernel<LogSoftmaxParams>,
+    scale_rows: Kernel<ScaleRowsParams>,
     stride: usize,
     hidden: usize,
 }
 
 impl LogSoftmax {
-    /// Slopes are stored times this, which keeps small probabilities within fp16's range.
-    pub const SLOPE_SCALE: f32 = 256.0;
+    /// The logits' gradient is stored times this, which keeps small probabilities within fp16's range.
+    pub const D_LOGITS_SCALE: f32 = 256.0;
 
     pub fn new(compiler: &Compiler, config: &Config) -> Self {
-        let source = Source::new("log_softmax.cu", (config.vocab / 8).clamp(32, 1024))
+        let stride = logits_stride(config.vocab);
+        let variant = Variant::new((config.vocab / PER_THREAD).clamp(32, 1024))
+            .define("PER_THREAD", PER_THREAD)
             .define("VOCAB", config.vocab)
+            .define("LOGITS_STRIDE", stride)
             .define("HIDDEN", config.hidden)
-            .define("SLOPE_SCALE", Self::SLOPE_SCALE);
-        Self {
-            score: compiler.kernel(&source, "log_softmax"),
-            scale_rows: compiler.kernel(&source, "scale_rows"),
-            stride: logits_stride(config.vocab),
-            hidden: config.hidden,
-        }
+            .define_f32("D_LOGITS_SCALE", Self::D_LOGITS_SCALE);
+        Self { score: compiler.kernel(&variant), scale_rows: compiler.kernel(&variant), stride, hidden: config.hidden }
     }
 
-    /// `slopes` gets each log-prob's derivative by the logits, times `temperature * SLOPE_SCALE`.
+    /// `d_logits` gets each log-prob's gradient, times `temperature * D_LOGITS_SCALE`.
     pub fn score(
         &self,
         gpu: &Gpu,
         logits: Buffer<f32>,
         temperature: f32,
         scores: RowScores,
-        slopes: Option<Buffer<Half>>,
+        d_logits: Option<Buffer<Half>>,
     ) -> Result<()> {
         let rows = scores.targets.len();
-        let arguments = arguments![
-            logits.first(rows * self.stride),
-            scores.targets,
+        let params = LogSoftmaxParams {
+            logits: logits.first(rows * self.stride),
+            targets: scores.targets,
             temperature,
-            scores.logprobs.first(rows),
-            scores.entropies.first(rows),
-            slopes.map(|slopes| slopes.first(rows * self.stride)).unwrap_or_default(),
-        ];
-        self.score.launch(gpu, Grid::line(rows), arguments)
+            logprobs: scores.logprobs.first(rows),
+            entropies: scores.entropies.first(rows),
+            d_logits: d_logits.map(|d_logits| d_logits.first(rows * self.stride)).unwrap_or_default(),
+        };
+        self.score.launch(gpu, Grid::line(rows), params)
     }
 
     /// Multiplies each row of `[factors.len(), hidden]` by its factor.
     pub fn scale_rows(&self, gpu: &Gpu, matrix: Buffer<Half>, factors: Buffer<f32>) -> Result<()> {
         let len = factors.len() * self.hidden;
-        self.scale_rows.launch(
-            gpu,
-            self.scale_rows.covering(len / 8),
-            arguments![matrix.first(len), factors, len as u64],
-        )
+        let params = ScaleRowsParams { matrix: matrix.first(len), factors, elements: len as u64 };
+        self.scale_rows.launch(gpu, self.scale_rows.covering(len / PER_THREAD), params)
     }
 }

@@ -1,24 +1,35 @@
 use anyhow::Result;
 
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
+
+kernels! {
+    "lookup.cu";
+    lookup(LookupParams { embedding: Buffer<Half>, tokens: Buffer<u32>, residual: Buffer<f32> });
+    lookup_backward(LookupBackwardParams {
+        d_residual: Buffer<f32>,
+        tokens: Buffer<u32>,
+        order: Buffer<u32>,
+        run_ends: Buffer<u32>,
+        d_embedding: Buffer<f32>,
+    });
+}
+
+const PER_THREAD: usize = 4;
 
 /// The learner's embedding.
 pub struct Lookup {
-    forward: Kernel,
-    backward: Kernel,
+    forward: Kernel<LookupParams>,
+    backward: Kernel<LookupBackwardParams>,
     hidden: usize,
 }
 
 impl Lookup {
     pub fn new(compiler: &Compiler, hidden: usize, multiplier: f32) -> Self {
-        let source = Source::new("lookup.cu", (hidden / 4).min(1024))
+        let variant = Variant::new((hidden / PER_THREAD).min(1024))
+            .define("PER_THREAD", PER_THREAD)
             .define("HIDDEN", hidden)
             .define_f32("MULTIPLIER", multiplier);
-        Self {
-            forward: compiler.kernel(&source, "lookup"),
-            backward: compiler.kernel(&source, "lookup_backward"),
-            hidden,
-        }
+        Self { forward: compiler.kernel(&variant), backward: compiler.kernel(&variant), hidden }
     }
 
     pub fn forward(
@@ -28,8 +39,8 @@ impl Lookup {
         tokens: Buffer<u32>,
         residual: Buffer<f32>,
     ) -> Result<()> {
-        let residual = residual.first(tokens.len() * self.hidden);
-        self.forward.launch(gpu, Grid::line(tokens.len()), arguments![embedding, tokens, residual])
+        let params = LookupParams { embedding, tokens, residual: residual.first(tokens.len() * self.hidden) };
+        self.forward.launch(gpu, Grid::line(tokens.len()), params)
     }
 
     /// What `backward` needs to know of the tokens: the rows in order of token, then where each one's run ends.
@@ -44,22 +55,23 @@ impl Lookup {
         [order, ends].concat()
     }
 
+    /// Adds to `d_embedding`.
     pub fn backward(
         &self,
         gpu: &Gpu,
-        gradient: Buffer<f32>,
+        d_residual: Buffer<f32>,
         tokens: Buffer<u32>,
         index: Buffer<u32>,
-        embedding_gradient: Buffer<f32>,
+        d_embedding: Buffer<f32>,
     ) -> Result<()> {
         let rows = tokens.len();
-        let arguments = arguments![
-            gradient.first(rows * self.hidden),
+        let params = LookupBackwardParams {
+            d_residual: d_residual.first(rows * self.hidden),
             tokens,
-            index.first(rows),
-            index.slice(rows, rows),
-            embedding_gradient
-        ];
-        self.backward.launch(gpu, Grid::line(rows), arguments)
+            order: index.first(rows),
+            run_ends: index.slice(rows, rows),
+            d_embedding,
+        };
+        self.backward.launch(gpu, Grid::line(rows), params)
     }
 }

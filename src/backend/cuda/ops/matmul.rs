@@ -1,156 +1,77 @@
+//! The engine's matrix product, for every weight format and epilogue.
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{Tiling, logits_stride};
-use crate::backend::cuda::runtime::{
-    Axis, Buffer, Carver, Compiler, Gpu, Grid, Half, Kernel, Source, Target, TensorMap, arguments,
+use super::folded_stream::with_folded_norm;
+use super::matrix::{BAND_ROWS, unit_bytes, with_format};
+use super::{
+    EngineMatrix, Epilogue, FoldedStream, LOGITS_ALIGNMENT, MatrixShape, SLAB_ROW_BYTES, SLAB_WIDTH, Tiling,
+    WARPGROUP_THREADS, Workspace, logits_stride,
 };
+use crate::backend::cuda::runtime::{Axis, Buffer, Compiler, Gpu, Grid, Half, Kernel, TensorMap, Variant, kernels};
 use crate::quant::Format;
 
-/// In the order of matmul.cu's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Epilogue {
-    Accumulate,
-    Residual,
-    SwiGlu,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MatrixShape {
-    pub format: Format,
-    /// With `SwiGlu`, the gate's rows are followed by as many of the up projection.
-    pub epilogue: Epilogue,
-    pub rows: usize,
-    pub columns: usize,
-}
-
-impl MatrixShape {
-    /// The bytes of 16 rows by 64 columns; see weight_tiles.cuh.
-    pub fn unit_bytes(self) -> usize {
-        let scale_bytes = match self.format {
-            Format::Native => 0,
-            Format::Q8K => 32,
-            Format::Q2K => 256,
-            _ => 128,
-        };
-        128 * self.format.bits() + scale_bytes
-    }
-
-    pub fn units(self) -> usize {
-        self.rows.div_ceil(16) * (self.columns / 64)
-    }
-
-    pub fn bytes(self) -> usize {
-        match self.format {
-            Format::Native => self.rows * self.columns * size_of::<Half>(),
-            _ => self.units() * self.unit_bytes(),
-        }
-    }
-}
-
-/// Row-major halves if native, else units.
-#[derive(Clone, Copy)]
-pub struct EngineMatrix {
-    pub shape: MatrixShape,
-    pub bytes: Buffer<u8>,
-}
-
-/// The residual stream with the next norm folded in; see folded_norm.cuh.
-#[derive(Clone, Copy)]
-pub struct FoldedStream {
-    pub residual: Buffer<f32>,
-    pub weighted: Buffer<Half>,
-    pub squares: Buffer<f32>,
-}
-
-impl FoldedStream {
-    /// `weighted` is stored times this, which keeps a stream that is not yet normalised within fp16's range.
-    pub const SCALE: f32 = 1.0 / 16.0;
-
-    pub fn carve(carver: &mut Carver, elements: usize) -> Self {
-        Self { residual: carver.take(elements), weighted: carver.take(elements), squares: carver.take(elements / 64) }
-    }
-
-    pub(super) fn first(self, elements: usize) -> Self {
-        Self {
-            residual: self.residual.first(elements),
-            weighted: self.weighted.first(elements),
-            squares: self.squares.first(elements / 64),
-        }
-    }
-}
-
-/// Where the blocks that share one result meet.
-#[derive(Clone, Copy)]
-pub struct Spill {
-    pub sums: Buffer<f32>,
-    /// Zero between kernels.
-    pub arrivals: Buffer<u32>,
-}
-
-impl Spill {
-    /// Work is only split until it fills the card, so the card's size bounds these.
-    pub fn carve(carver: &mut Carver, target: Target) -> Self {
-        Self {
-            sums: carver.take(target.multiprocessors * 2 * 128 * 132),
-            arrivals: carver.take(target.multiprocessors * 8),
-        }
-    }
+kernels! {
+    "matmul.cu";
+    matmul(MatmulParams {
+        weight_map: TensorMap,
+        input_map: TensorMap,
+        weights: Buffer<u8>,
+        input: Buffer<Half>,
+        out_f32: Buffer<f32>,
+        out_half: Buffer<Half>,
+        squares: Buffer<f32>,
+        next_norm: Buffer<f32>,
+        rows: usize,
+        tokens: usize,
+        eps: f32,
+        workspace: Buffer<f32>,
+        arrivals: Buffer<u32>,
+    });
 }
 
 #[derive(Clone, Copy)]
 pub enum Output {
-    /// The product with the normalised stream, in rows of `logits_stride(rows)`.
-    Accumulate(Buffer<f32>),
+    /// The product with the normalised stream, as `[tokens, logits_stride(rows)]`.
+    Store(Buffer<f32>),
     /// Adds the product with `input` to the stream.
     Residual { input: Buffer<Half>, next_norm: Buffer<f32> },
-    /// SwiGLU of the product with the normalised stream.
+    /// SwiGLU of the product with the normalised stream, as `[tokens, rows / 2]`.
     SwiGlu(Buffer<Half>),
 }
 
-/// The engine's matrix product, for every weight format and epilogue.
 pub struct Matmul {
     compiler: Rc<Compiler>,
     norm_eps: f32,
     /// Multiplies a product that is added to the stream.
     residual_multiplier: f32,
-    chosen: RefCell<HashMap<(MatrixShape, Tiling), Rc<Kernel>>>,
+    kernels: RefCell<HashMap<(MatrixShape, Tiling), Rc<Kernel<MatmulParams>>>>,
 }
 
 impl Matmul {
     pub fn new(compiler: &Rc<Compiler>, norm_eps: f32, residual_multiplier: f32) -> Self {
-        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, chosen: RefCell::default() }
+        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, kernels: RefCell::default() }
     }
 
     /// Starts compiling the kernel for this many tokens.
-    pub fn prepare(&self, shape: MatrixShape, tokens: usize) -> (Tiling, Rc<Kernel>) {
-        let tiling = Tiling::choose(shape, tokens, self.compiler.target);
-        (tiling, self.kernel(shape, tiling))
+    pub fn prepare(&self, shape: MatrixShape, tokens: usize) {
+        self.prepare_tiled(shape, Tiling::choose(shape, tokens, self.compiler.target));
     }
 
-    pub fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> Rc<Kernel> {
+    pub fn prepare_tiled(&self, shape: MatrixShape, tiling: Tiling) {
+        self.kernel(shape, tiling);
+    }
+
+    fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> Rc<Kernel<MatmulParams>> {
         let compile = || {
-            // On Hopper, one warp drives the copy engine and another completes the input's norm.
-            let helper_warps =
-                usize::from(self.compiler.target.hopper) * (1 + usize::from(shape.epilogue != Epilogue::Residual));
-            let source = Source::new("matmul.cu", 2 * Tiling::ROWS * tiling.teams + 32 * helper_warps)
-                .shared_bytes(tiling.shared_bytes(shape))
-                .define("BITS", shape.format.bits())
-                .define("EPILOGUE", shape.epilogue as u8)
-                .define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)
-                .define("ROWS_PER_BLOCK", Tiling::ROWS)
-                .define("COLUMNS", shape.columns)
-                .define("TEAMS", tiling.teams)
-                .define("SHARES", tiling.shares)
-                .define("TOKENS", tiling.tokens)
-                .define("SLABS", tiling.slabs)
-                .define("STAGES", tiling.stages);
-            Rc::new(self.compiler.kernel(&source, "matmul"))
+            let variant = variant(shape, tiling, self.compiler.target.hopper);
+            Rc::new(self.compiler.kernel(&variant.define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)))
         };
-        self.chosen.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone()
+        self.kernels.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone()
     }
 
     pub fn run(
@@ -160,12 +81,13 @@ impl Matmul {
         tokens: usize,
         stream: FoldedStream,
         output: Output,
-        spill: Spill,
+        workspace: Workspace,
     ) -> Result<()> {
         let tiling = Tiling::choose(matrix.shape, tokens, self.compiler.target);
-        self.run_tiled(gpu, (matrix, tiling), tokens, stream, output, spill)
+        self.run_tiled(gpu, (matrix, tiling), tokens, stream, output, workspace)
     }
 
+    /// With a tiling that need not be the rule's for this matrix.
     pub fn run_tiled(
         &self,
         gpu: &Gpu,
@@ -173,73 +95,109 @@ impl Matmul {
         tokens: usize,
         stream: FoldedStream,
         output: Output,
-        spill: Spill,
+        workspace: Workspace,
     ) -> Result<()> {
         let MatrixShape { rows, columns, epilogue, .. } = matrix.shape;
-        // The copy engine is slow to fill a tile with zeros, so it reads on past the last token where the buffer does.
-        let whole_input = if let Output::Residual { input, .. } = output { input } else { stream.weighted };
+        let hopper = self.compiler.target.hopper;
+        let [token_tiles, row_tiles] = [tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
+        // Hopper's split blocks meet in their cluster instead.
+        let workspace_tiles = if tiling.split_k > 1 && !hopper { token_tiles * row_tiles } else { 0 };
+        let input = if let Output::Residual { input, .. } = output { input } else { stream.weighted };
         let stream = stream.first(tokens * if epilogue == Epilogue::Residual { rows } else { columns });
-        let (input, wide, narrow, next_norm) = match (epilogue, output) {
-            (Epilogue::Accumulate, Output::Accumulate(sums)) => {
-                (stream.weighted, sums.first(tokens * logits_stride(rows)), Buffer::default(), Buffer::default())
-            }
-            (Epilogue::Residual, Output::Residual { input, next_norm }) => {
-                (input.first(tokens * columns), stream.residual, stream.weighted, next_norm.first(rows))
-            }
-            (Epilogue::SwiGlu, Output::SwiGlu(activated)) => {
-                (stream.weighted, Buffer::default(), activated.first(tokens * rows / 2), Buffer::default())
-            }
-            _ => unreachable!("a matrix is laid out for one epilogue"),
-        };
-        let kernel = self.kernel(matrix.shape, tiling);
-        let blocks = [tiling.shares, tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
-        let spilled = if tiling.shares > 1 && !self.compiler.target.hopper { blocks[1] * blocks[2] } else { 0 };
-        let arguments = arguments![
-            matrix.bytes.first(matrix.shape.bytes()),
-            input,
-            wide,
-            narrow,
-            stream.squares,
-            next_norm,
+        let mut params = MatmulParams {
+            weight_map: TensorMap::default(),
+            input_map: TensorMap::default(),
+            weights: matrix.bytes.first(matrix.shape.bytes()),
+            input: input.first(tokens * columns),
+            out_f32: Buffer::default(),
+            out_half: Buffer::default(),
+            squares: stream.squares,
+            next_norm: Buffer::default(),
             rows,
             tokens,
-            self.norm_eps,
-            spill.sums.first(spilled * tiling.shares * tiling.sums()),
-            spill.arrivals.first(spilled),
-        ];
-        let hopper = self.compiler.target.hopper;
-        let mut maps = if hopper {
-            vec![weight_map(matrix, tiling)?, slab_map(whole_input, columns, tiling.tokens, tiling)?]
-        } else {
-            Vec::new()
+            eps: self.norm_eps,
+            workspace: workspace.partials.first(workspace_tiles * tiling.split_k * tiling.partial_tile()),
+            arrivals: workspace.arrivals.first(workspace_tiles),
         };
-        kernel.launch_with_maps(gpu, Grid::new(blocks).early().clustered(), &mut maps, arguments)
+        match (epilogue, output) {
+            (Epilogue::Store, Output::Store(out)) => params.out_f32 = out.first(tokens * logits_stride(rows)),
+            (Epilogue::SwiGlu, Output::SwiGlu(out)) => params.out_half = out.first(tokens * rows / 2),
+            (Epilogue::Residual, Output::Residual { next_norm, .. }) => {
+                params.out_f32 = stream.residual;
+                params.out_half = stream.weighted;
+                params.next_norm = next_norm.first(rows);
+            }
+            _ => unreachable!("a matrix is laid out for one epilogue"),
+        }
+        if hopper {
+            params.weight_map = weight_map(matrix, tiling)?;
+            // TMA is slow to fill a tile with zeros, so it reads on past the last token where the buffer does.
+            params.input_map = slab_map(input, columns, tiling.tokens, tiling)?;
+        }
+        let grid = Grid::new([tiling.split_k, token_tiles, row_tiles]).dependent().clustered();
+        self.kernel(matrix.shape, tiling).launch(gpu, grid, params)
     }
 }
 
-const SLAB_ROW_BYTES: usize = 128;
-
-fn slabs(columns: usize, tiling: Tiling) -> Axis {
-    Axis { size: columns / 64, stride: SLAB_ROW_BYTES, taken: tiling.slabs }
+fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
+    // On Hopper one warp produces and, where the input is the folded stream, another completes its norm.
+    let extra_warps = match (hopper, shape.epilogue) {
+        (false, _) => 0,
+        (true, Epilogue::Residual) => 1,
+        (true, Epilogue::Store | Epilogue::SwiGlu) => 2,
+    };
+    let epilogue = match shape.epilogue {
+        Epilogue::Store => "STORE",
+        Epilogue::Residual => "RESIDUAL",
+        Epilogue::SwiGlu => "SWIGLU",
+    };
+    let shared = tiling.shared_layout(shape.format);
+    let variant = Variant::new(tiling.consumers * WARPGROUP_THREADS + 32 * extra_warps);
+    with_folded_norm(with_format(variant, shape.format))
+        .define("EPILOGUE", epilogue)
+        .define("COLUMNS", shape.columns)
+        .define("LOGITS_ALIGNMENT", LOGITS_ALIGNMENT)
+        .define("SLAB_WIDTH", SLAB_WIDTH)
+        .define("TILE_ROWS", Tiling::ROWS)
+        .define("TILE_TOKENS", tiling.tokens)
+        .define("SPLIT_K", tiling.split_k)
+        .define("CONSUMERS", tiling.consumers)
+        .define("SLABS", tiling.slabs)
+        .define("STAGES", tiling.stages)
+        .define("ACC_STRIDE", Tiling::ACC_STRIDE)
+        .define("STAGE_BYTES", shared.stage_bytes)
+        .define("DSMEM_AT", shared.dsmem_at)
+        .define("INV_RMS_AT", shared.inv_rms_at)
+        .define("BARRIERS_AT", shared.barriers_at)
+        .shared_bytes(shared.bytes)
 }
 
-/// Row-major halves, copied as slabs of `rows` rows.
-fn slab_map(matrix: Buffer<Half>, columns: usize, rows: usize, tiling: Tiling) -> Result<TensorMap> {
-    let rows = Axis { size: matrix.len() / columns, stride: 2 * columns, taken: rows };
-    TensorMap::new(matrix.cast(), SLAB_ROW_BYTES, &[rows, slabs(columns, tiling)])
+fn slab_axis(columns: usize, tiling: Tiling) -> Axis {
+    Axis { size: columns / SLAB_WIDTH, stride: SLAB_ROW_BYTES, box_size: tiling.slabs }
 }
 
-/// Its boxes land in shared memory as matmul_feed.cuh expects them.
+/// Row-major halves, copied as slabs of `box_rows` rows.
+fn slab_map(matrix: Buffer<Half>, columns: usize, box_rows: usize, tiling: Tiling) -> Result<TensorMap> {
+    let rows = Axis { size: matrix.len() / columns, stride: columns * size_of::<Half>(), box_size: box_rows };
+    TensorMap::new(matrix.cast(), SLAB_ROW_BYTES, &[rows, slab_axis(columns, tiling)])
+}
+
+/// Its boxes land in shared memory as matmul_pipeline.cuh expects them.
 fn weight_map(EngineMatrix { shape, bytes }: EngineMatrix, tiling: Tiling) -> Result<TensorMap> {
-    let bands = |stride| Axis { size: shape.rows.div_ceil(16), stride, taken: Tiling::ROWS / 16 };
-    let (slabs, row_bytes, unit) = (slabs(shape.columns, tiling), 2 * shape.columns, shape.unit_bytes());
+    let bands = |stride| Axis { size: shape.bands(), stride, box_size: Tiling::ROWS / BAND_ROWS };
+    let slabs = slab_axis(shape.columns, tiling);
     match (shape.format, shape.epilogue) {
+        // Each band is gathered from the gate's rows and as many of the up projection's.
         (Format::Native, Epilogue::SwiGlu) => {
-            let eight_rows = Axis { size: 8, stride: row_bytes, taken: 8 };
-            let gate_and_up = Axis { size: 2, stride: shape.rows / 2 * row_bytes, taken: 2 };
-            TensorMap::new(bytes, SLAB_ROW_BYTES, &[eight_rows, gate_and_up, bands(8 * row_bytes), slabs])
+            let (gate_rows, row_bytes) = (BAND_ROWS / 2, shape.columns * size_of::<Half>());
+            let rows = Axis { size: gate_rows, stride: row_bytes, box_size: gate_rows };
+            let gate_and_up = Axis { size: 2, stride: shape.rows / 2 * row_bytes, box_size: 2 };
+            TensorMap::new(bytes, SLAB_ROW_BYTES, &[rows, gate_and_up, bands(gate_rows * row_bytes), slabs])
         }
         (Format::Native, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, Tiling::ROWS, tiling),
-        _ => TensorMap::new(bytes, unit, &[Axis { stride: unit, ..slabs }, bands(slabs.size * unit)]),
+        (format, _) => {
+            let unit = unit_bytes(format);
+            TensorMap::new(bytes, unit, &[Axis { stride: unit, ..slabs }, bands(slabs.size * unit)])
+        }
     }
 }

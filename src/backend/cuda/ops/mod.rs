@@ -1,54 +1,72 @@
 //! One launcher an operation. Making one starts its kernels compiling; running it checks its buffers' lengths.
+//!
+//! A size that both sides need is set here, and reaches the kernel as a macro. Where a kernel's design fixes it, the
+//! kernel asserts its value.
 
 mod adamw;
 mod attention;
+mod cascade;
 mod convert;
 mod decode_attention;
 mod embed;
+mod folded_stream;
 mod log_softmax;
 mod lookup;
 mod lora_merge;
 mod matmul;
+mod matrix;
 mod quantize;
 mod rms_norm;
 mod rope;
 mod sample;
 mod sum_rows;
 mod swiglu;
-mod teams;
 mod tiling;
+mod workspace;
 
 pub use adamw::{AdamState, AdamW};
 pub use attention::{Attended, Attention, AttentionTile};
+pub use cascade::Cascades;
 pub use convert::Convert;
 pub use decode_attention::{DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, layer_page_bytes};
 pub use embed::Embed;
+pub use folded_stream::FoldedStream;
 pub use log_softmax::{LogSoftmax, RowScores};
 pub use lookup::Lookup;
 pub use lora_merge::LoraMerge;
-pub use matmul::{EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Spill};
+pub use matmul::{Matmul, Output};
+pub use matrix::{EngineMatrix, Epilogue, MatrixShape};
 pub use quantize::Quantize;
 pub use rms_norm::{ResidualGradient, RmsNorm};
 pub use rope::{Rope, Rotation};
 pub use sample::{Sample, SampleBuffers};
 pub use sum_rows::{SumRows, VectorGradient};
 pub use swiglu::SwiGlu;
-pub use teams::Teams;
 pub use tiling::Tiling;
+pub use workspace::Workspace;
 
-use super::runtime::Source;
+use super::runtime::{Half, Variant};
 use crate::model::Heads;
+
+const WARPGROUP_THREADS: usize = 128;
+/// The tensor cores read tiles in slabs of this many columns; see warpgroup.cuh.
+const SLAB_WIDTH: usize = 64;
+const SLAB_ROW_BYTES: usize = SLAB_WIDTH * size_of::<Half>();
+/// The channels of a head that one thread holds; see head_vector.cuh.
+const LANE_CHANNELS: usize = 16;
+const LOGITS_ALIGNMENT: usize = 64;
 
 /// Rows of logits are padded, so that any vocabulary keeps them aligned.
 pub fn logits_stride(vocab: usize) -> usize {
-    vocab.next_multiple_of(64)
+    vocab.next_multiple_of(LOGITS_ALIGNMENT)
 }
 
-fn with_heads(source: Source, heads: Heads) -> Source {
-    source
+fn with_heads(variant: Variant, heads: Heads) -> Variant {
+    variant
         .define("HEADS", heads.query)
         .define("KV_HEADS", heads.kv)
         .define("HEAD_DIM", heads.dim)
-        .define("QK_NORM", u8::from(heads.qk_norm))
-        .define("QKV_BIAS", u8::from(heads.qkv_bias))
+        .flag("QK_NORM", heads.qk_norm)
+        .flag("QKV_BIAS", heads.qkv_bias)
+        .define("LANE_CHANNELS", LANE_CHANNELS)
 }

@@ -1,20 +1,37 @@
 use anyhow::Result;
 
 use super::{SumRows, VectorGradient};
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
 use crate::model::Config;
 
-/// The residual stream's gradient, and its copy in 16 bits.
+kernels! {
+    "rms_norm.cu";
+    rms_norm(RmsNormParams { residual: Buffer<f32>, weight: Buffer<f32>, out: Buffer<Half>, eps: f32 });
+    rms_norm_backward(RmsNormBackwardParams {
+        residual: Buffer<f32>,
+        weight: Buffer<f32>,
+        d_out: Buffer<Half>,
+        d_residual: Buffer<f32>,
+        d_residual_half: Buffer<Half>,
+        eps: f32,
+        rows: usize,
+        d_weight_partials: Buffer<f32>,
+    });
+}
+
+const PER_THREAD: usize = 8;
+
+/// The residual stream's gradient, `[rows, hidden]`, and its copy in 16 bits.
 #[derive(Clone, Copy)]
 pub struct ResidualGradient {
-    pub wide: Buffer<f32>,
-    pub narrow: Buffer<Half>,
+    pub f32: Buffer<f32>,
+    pub half: Buffer<Half>,
 }
 
 /// Takes as many rows as `residual` has.
 pub struct RmsNorm {
-    forward: Kernel,
-    backward: Kernel,
+    forward: Kernel<RmsNormParams>,
+    backward: Kernel<RmsNormBackwardParams>,
     sum_rows: SumRows,
     hidden: usize,
     eps: f32,
@@ -22,44 +39,47 @@ pub struct RmsNorm {
 
 impl RmsNorm {
     pub fn new(compiler: &Compiler, config: &Config) -> Self {
-        let source = Source::new("rms_norm.cu", config.hidden / 8).define("HIDDEN", config.hidden);
+        let variant =
+            Variant::new(config.hidden / PER_THREAD).define("PER_THREAD", PER_THREAD).define("HIDDEN", config.hidden);
         Self {
-            forward: compiler.kernel(&source, "rms_norm"),
-            backward: compiler.kernel(&source, "rms_norm_backward"),
+            forward: compiler.kernel(&variant),
+            backward: compiler.kernel(&variant),
             sum_rows: SumRows::new(compiler),
             hidden: config.hidden,
             eps: config.norm_eps,
         }
     }
 
-    pub fn forward(&self, gpu: &Gpu, residual: Buffer<f32>, weight: Buffer<f32>, normed: Buffer<Half>) -> Result<()> {
-        let arguments = arguments![residual, weight.first(self.hidden), normed.first(residual.len()), self.eps];
-        self.forward.launch(gpu, Grid::line(residual.len() / self.hidden), arguments)
+    pub fn forward(&self, gpu: &Gpu, residual: Buffer<f32>, weight: Buffer<f32>, out: Buffer<Half>) -> Result<()> {
+        let len = residual.len();
+        let params = RmsNormParams { residual, weight: weight.first(self.hidden), out: out.first(len), eps: self.eps };
+        self.forward.launch(gpu, Grid::line(len / self.hidden), params)
     }
 
-    /// Adds to `gradient` and to the weight's.
+    /// Adds to `d_residual` and `d_weight`.
     pub fn backward(
         &self,
         gpu: &Gpu,
         residual: Buffer<f32>,
         weight: Buffer<f32>,
-        normed_gradient: Buffer<Half>,
-        gradient: ResidualGradient,
-        weight_gradient: VectorGradient,
+        d_out: Buffer<Half>,
+        d_residual: ResidualGradient,
+        d_weight: VectorGradient,
     ) -> Result<()> {
-        let (len, rows) = (residual.len(), residual.len() / self.hidden);
+        let len = residual.len();
+        let rows = len / self.hidden;
         let blocks = rows.min(SumRows::MAX_ROWS);
-        let arguments = arguments![
+        let params = RmsNormBackwardParams {
             residual,
-            weight.first(self.hidden),
-            normed_gradient.first(len),
-            gradient.wide.first(len),
-            gradient.narrow.first(len),
-            self.eps,
+            weight: weight.first(self.hidden),
+            d_out: d_out.first(len),
+            d_residual: d_residual.f32.first(len),
+            d_residual_half: d_residual.half.first(len),
+            eps: self.eps,
             rows,
-            weight_gradient.partials.first(blocks * self.hidden),
-        ];
-        self.backward.launch(gpu, Grid::line(blocks), arguments)?;
-        self.sum_rows.run(gpu, blocks, weight_gradient)
+            d_weight_partials: d_weight.partials.first(blocks * self.hidden),
+        };
+        self.backward.launch(gpu, Grid::line(blocks), params)?;
+        self.sum_rows.run(gpu, blocks, d_weight)
     }
 }

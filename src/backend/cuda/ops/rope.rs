@@ -1,23 +1,53 @@
 use anyhow::Result;
 
-use super::{SumRows, VectorGradient, with_heads};
-use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Source, arguments};
+use super::{LANE_CHANNELS, SumRows, VectorGradient, with_heads};
+use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
 use crate::model::Heads;
 
-/// What turns one layer's projections into attention's inputs.
+kernels! {
+    "rope.cu";
+    rope_half(RopeHalfParams {
+        projected: Buffer<Half>,
+        out: Buffer<Half>,
+        positions: Buffer<u32>,
+        cos_sin: Buffer<f32>,
+        norms_or_bias: Buffer<f32>,
+        eps: f32,
+    });
+    rope_f32(RopeF32Params {
+        projected: Buffer<f32>,
+        out: Buffer<Half>,
+        positions: Buffer<u32>,
+        cos_sin: Buffer<f32>,
+        norms_or_bias: Buffer<f32>,
+        eps: f32,
+    });
+    rope_backward(RopeBackwardParams {
+        projected: Buffer<Half>,
+        d_qkv: Buffer<Half>,
+        positions: Buffer<u32>,
+        cos_sin: Buffer<f32>,
+        norms_or_bias: Buffer<f32>,
+        eps: f32,
+        rows: usize,
+        d_weight_partials: Buffer<f32>,
+    });
+}
+
+/// What takes one layer's projections to attention's inputs; see head_vector.cuh.
 #[derive(Clone, Copy)]
 pub struct Rotation {
     /// From `Rotary::cos_sin`.
     pub cos_sin: Buffer<f32>,
     /// The q and k norms' weights, or the qkv bias, or nothing.
-    pub vectors: Buffer<f32>,
+    pub norms_or_bias: Buffer<f32>,
 }
 
-/// Bias, q/k norm and RoPE, over as many rows as there are positions.
+/// Bias, q/k norm and RoPE, over as many rows of `qkv_width` as there are positions.
 pub struct Rope {
-    from_narrow: Kernel,
-    from_wide: Kernel,
-    backward: Kernel,
+    from_half: Kernel<RopeHalfParams>,
+    from_f32: Kernel<RopeF32Params>,
+    backward: Kernel<RopeBackwardParams>,
     sum_rows: SumRows,
     width: usize,
     eps: f32,
@@ -25,11 +55,11 @@ pub struct Rope {
 
 impl Rope {
     pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32) -> Self {
-        let source = with_heads(Source::new("rope.cu", heads.qkv_width() / 16), heads);
+        let variant = with_heads(Variant::new(heads.qkv_width() / LANE_CHANNELS), heads);
         Self {
-            from_narrow: compiler.kernel(&source, "rope_narrow"),
-            from_wide: compiler.kernel(&source, "rope_wide"),
-            backward: compiler.kernel(&source, "rope_backward"),
+            from_half: compiler.kernel(&variant),
+            from_f32: compiler.kernel(&variant),
+            backward: compiler.kernel(&variant),
             sum_rows: SumRows::new(compiler),
             width: heads.qkv_width(),
             eps: norm_eps,
@@ -42,45 +72,44 @@ impl Rope {
         gpu: &Gpu,
         projected: Buffer<T>,
         positions: Buffer<u32>,
-        rotation: Rotation,
-        prepared: Buffer<Half>,
+        Rotation { cos_sin, norms_or_bias }: Rotation,
+        out: Buffer<Half>,
     ) -> Result<()> {
-        let kernel = if size_of::<T>() == size_of::<Half>() { &self.from_narrow } else { &self.from_wide };
         let len = positions.len() * self.width;
-        let arguments = arguments![
-            projected.first(len),
-            prepared.first(len),
-            positions,
-            rotation.cos_sin,
-            rotation.vectors,
-            self.eps
-        ];
-        kernel.launch(gpu, Grid::line(positions.len()), arguments)
+        let (projected, out) = (projected.first(len), out.first(len));
+        let (grid, eps) = (Grid::line(positions.len()), self.eps);
+        if size_of::<T>() == size_of::<Half>() {
+            let params = RopeHalfParams { projected: projected.cast(), out, positions, cos_sin, norms_or_bias, eps };
+            self.from_half.launch(gpu, grid, params)
+        } else {
+            let params = RopeF32Params { projected: projected.cast(), out, positions, cos_sin, norms_or_bias, eps };
+            self.from_f32.launch(gpu, grid, params)
+        }
     }
 
-    /// Turns `gradient` from that of the prepared heads into that of `projected`.
+    /// Overwrites `d_qkv`, the gradient of the output, with that of `projected`. Adds to `d_norms_or_bias`.
     pub fn backward(
         &self,
         gpu: &Gpu,
         projected: Buffer<Half>,
         positions: Buffer<u32>,
         rotation: Rotation,
-        gradient: Buffer<Half>,
-        vector_gradient: VectorGradient,
+        d_qkv: Buffer<Half>,
+        d_norms_or_bias: VectorGradient,
     ) -> Result<()> {
         let rows = positions.len();
         let blocks = rows.min(SumRows::MAX_ROWS);
-        let arguments = arguments![
-            projected.first(rows * self.width),
-            gradient.first(rows * self.width),
+        let params = RopeBackwardParams {
+            projected: projected.first(rows * self.width),
+            d_qkv: d_qkv.first(rows * self.width),
             positions,
-            rotation.cos_sin,
-            rotation.vectors,
-            self.eps,
+            cos_sin: rotation.cos_sin,
+            norms_or_bias: rotation.norms_or_bias,
+            eps: self.eps,
             rows,
-            vector_gradient.partials.first(blocks * rotation.vectors.len()),
-        ];
-        self.backward.launch(gpu, Grid::line(blocks), arguments)?;
-        self.sum_rows.run(gpu, blocks, vector_gradient)
+            d_weight_partials: d_norms_or_bias.partials.first(blocks * rotation.norms_or_bias.len()),
+        };
+        self.backward.launch(gpu, Grid::line(blocks), params)?;
+        self.sum_rows.run(gpu, blocks, d_norms_or_bias)
     }
 }

@@ -90,7 +90,7 @@ impl<T> Product<T> {
 struct Problem {
     /// Right, left, output: cuBLASLt is column-major, so it computes the transposed product.
     shapes: [Shape; 3],
-    wide_output: bool,
+    f32_output: bool,
     /// In bytes, up to the 256 that cuBLASLt assumes unless told.
     alignment: u32,
 }
@@ -151,7 +151,7 @@ impl Blas {
         ];
         let problem = Problem {
             shapes: [right.shape, left.shape, output.shape],
-            wide_output: size_of::<T>() == 4,
+            f32_output: size_of::<T>() == 4,
             alignment: 1 << (a | b | c | d | 256).trailing_zeros(),
         };
         let failure = || format!("cuBLASLt, on a product of {rows} x {inner} by {inner} x {columns}");
@@ -163,15 +163,15 @@ impl Blas {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(self.plan(problem).with_context(failure)?),
         };
-        let keep = f32::from(u8::from(addend.is_some()));
+        let beta: f32 = if addend.is_some() { 1.0 } else { 0.0 };
         let [a_layout, b_layout, d_layout] = [0, 1, 2].map(|operand| plan.layouts[operand]);
-        // SAFETY: each operand's buffer covers the shape in its layout, and the scalars are read before the call returns.
+        // SAFETY: each operand's buffer covers its layout's shape, and the scalars are read before the call returns.
         unsafe {
             result::matmul(
                 self.handle,
                 plan.description,
                 pointer(&scale),
-                pointer(&keep),
+                pointer(&beta),
                 a as _,
                 a_layout,
                 b as _,
@@ -195,10 +195,10 @@ impl Blas {
         use sys::cublasLtMatmulPreferenceAttributes_t::*;
         // Partial sums of a split product stay in f32.
         const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
-        let wide = sys::cudaDataType::CUDA_R_32F;
-        let description = result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, wide)?;
+        let f32_type = sys::cudaDataType::CUDA_R_32F;
+        let description = result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, f32_type)?;
         let mut plan = Plan { description, layouts: Vec::new(), algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] } };
-        let types = [self.half, self.half, if problem.wide_output { wide } else { self.half }];
+        let types = [self.half, self.half, if problem.f32_output { f32_type } else { self.half }];
         for (shape, element) in problem.shapes.into_iter().zip(types) {
             plan.layouts.push(result::create_matrix_layout(
                 element,

@@ -14,6 +14,7 @@ use cudarc::nvrtc::{result, sys};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::kernel::Kernel;
+use super::params::Params;
 use super::sources::FILES;
 use crate::backend::Precision;
 
@@ -29,18 +30,18 @@ pub struct Target {
     pub shared_bytes: usize,
 }
 
-/// A file of `kernels/`, with the macros that specialise it.
+/// What specialises a file of `kernels/`: the size of its blocks, and macros.
 #[derive(Clone)]
-pub struct Source {
-    file: &'static str,
+pub struct Variant {
     threads: usize,
     shared_bytes: usize,
     options: Vec<String>,
 }
 
-impl Source {
-    pub fn new(file: &'static str, threads: usize) -> Self {
-        Self { file, threads: threads.next_multiple_of(32), shared_bytes: 0, options: Vec::new() }
+impl Variant {
+    /// A block has whole warps, and at least this many threads.
+    pub fn new(threads: usize) -> Self {
+        Self { threads: threads.next_multiple_of(32), shared_bytes: 0, options: Vec::new() }
     }
 
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
@@ -52,6 +53,10 @@ impl Source {
         self.define(name, format_args!("{value:e}f"))
     }
 
+    pub fn flag(self, name: &str, value: bool) -> Self {
+        self.define(name, u8::from(value))
+    }
+
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
     }
@@ -61,6 +66,15 @@ impl Source {
         self.options.push("--fmad=false".into());
         self
     }
+}
+
+/// One call of NVRTC.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Job {
+    file: &'static str,
+    /// Includes the file, and checks its structs.
+    program: String,
+    options: Vec<String>,
 }
 
 /// A cubin that may still be compiling.
@@ -84,7 +98,7 @@ pub struct Compiler {
     /// Its name covers the sources and NVRTC's version.
     cache: Option<PathBuf>,
     threads: rayon::ThreadPool,
-    requested: RefCell<HashMap<(&'static str, Vec<String>), Cubin>>,
+    requested: RefCell<HashMap<Job, Cubin>>,
 }
 
 impl Compiler {
@@ -100,46 +114,49 @@ impl Compiler {
     }
 
     /// Returns at once. The kernel's first launch waits for its compilation.
-    pub fn kernel(&self, source: &Source, name: &'static str) -> Kernel {
+    pub fn kernel<P: Params>(&self, variant: &Variant) -> Kernel<P> {
         let Target { architecture, hopper, .. } = self.target;
-        let mut options = source
+        let mut options = variant
             .clone()
-            .define("THREADS", source.threads)
-            .define("SHARED_BYTES", source.shared_bytes)
-            .define("FP16", u8::from(self.precision == Precision::Fp16))
-            .define("HOPPER", u8::from(hopper))
+            .define("THREADS", variant.threads)
+            .define("SHARED_BYTES", variant.shared_bytes)
+            .flag("FP16", self.precision == Precision::Fp16)
+            .flag("HOPPER", hopper)
             .options;
         options.push(format!("-arch=sm_{architecture}{}", if hopper { "a" } else { "" }));
         options.push("-std=c++17".into());
-        let mut requested = self.requested.borrow_mut();
-        let cubin = requested.entry((source.file, options)).or_insert_with_key(|(file, options)| {
-            let (cubin, file, options, cache) = (Cubin::default(), *file, options.clone(), self.cache.clone());
-            let slot = cubin.clone();
-            self.threads.spawn_fifo(move || {
-                slot.0.get_or_init(|| cached(cache.as_deref(), file, &options).map_err(|error| format!("{error:#}")));
-            });
-            cubin
+        let job = Job { file: P::FILE, program: P::checks().program(P::FILE), options };
+        let cubin = self.requested.borrow_mut().entry(job).or_insert_with_key(|job| self.start(job.clone())).clone();
+        Kernel::new(cubin, variant.threads, variant.shared_bytes, hopper)
+    }
+
+    fn start(&self, job: Job) -> Cubin {
+        let cubin = Cubin::default();
+        let (slot, cache) = (cubin.clone(), self.cache.clone());
+        self.threads.spawn_fifo(move || {
+            slot.0.get_or_init(|| cached(cache.as_deref(), &job).map_err(|error| format!("{error:#}")));
         });
-        Kernel::new(cubin.clone(), name, source.threads, source.shared_bytes, hopper)
+        cubin
     }
 
     /// Waits for every kernel asked for so far, and returns their files.
     #[cfg(test)]
     pub fn finish(&self) -> Result<Vec<&'static str>> {
-        self.requested.borrow().iter().map(|((file, _), cubin)| cubin.wait().map(|_| *file)).collect()
+        self.requested.borrow().iter().map(|(job, cubin)| cubin.wait().map(|_| job.file)).collect()
     }
 }
 
 /// An entry ends with its own hash, so that one cut short by a crash is compiled again.
-fn cached(cache: Option<&Path>, file: &str, options: &[String]) -> Result<Vec<u8>> {
-    let Some(cache) = cache else { return compile(file, options) };
-    let path = cache.join(format!("{file}-{:032x}", xxh3_128(options.join(" ").as_bytes())));
+fn cached(cache: Option<&Path>, job: &Job) -> Result<Vec<u8>> {
+    let Some(cache) = cache else { return compile(job) };
+    let key = xxh3_128([job.program.clone(), job.options.join(" ")].concat().as_bytes());
+    let path = cache.join(format!("{}-{key:032x}", job.file));
     if let Some((cubin, hash)) = fs::read(&path).unwrap_or_default().split_last_chunk()
         && xxh3_128(cubin).to_le_bytes() == *hash
     {
         return Ok(cubin.to_vec());
     }
-    let cubin = compile(file, options)?;
+    let cubin = compile(job)?;
     let store = || -> Result<()> {
         fs::create_dir_all(cache)?;
         let mut entry = tempfile::NamedTempFile::new_in(cache)?;
@@ -153,30 +170,30 @@ fn cached(cache: Option<&Path>, file: &str, options: &[String]) -> Result<Vec<u8
     Ok(cubin)
 }
 
-fn compile(file: &str, options: &[String]) -> Result<Vec<u8>> {
+fn compile(job: &Job) -> Result<Vec<u8>> {
     let names = FILES.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
     let texts = FILES.iter().map(|(_, text)| CString::new(*text)).collect::<Result<Vec<_>, _>>()?;
     let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<*const c_char>>();
-    let main = CString::new(format!("#include \"{file}\"\n"))?;
+    let (name_pointers, text_pointers) = (pointers(&names), pointers(&texts));
+    let main = CString::new(job.program.as_str())?;
     let mut program = ptr::null_mut();
     // SAFETY: every string outlives the program, both lists have `FILES.len()` entries, and the cubin is written into a
     // buffer of the size that NVRTC reports.
     unsafe {
-        let (texts, names) = (pointers(&texts), pointers(&names));
         sys::nvrtcCreateProgram(
             &mut program,
             main.as_ptr(),
             ptr::null(),
             FILES.len() as i32,
-            texts.as_ptr(),
-            names.as_ptr(),
+            text_pointers.as_ptr(),
+            name_pointers.as_ptr(),
         )
         .result()?;
         let cubin = (|| {
-            if let Err(error) = result::compile_program(program, options) {
+            if let Err(error) = result::compile_program(program, &job.options) {
                 let log = result::get_program_log(program)?;
                 let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
-                bail!("NVRTC could not compile {file} with {}: {error}\n{log}", options.join(" "));
+                bail!("NVRTC could not compile {} with {}: {error}\n{log}", job.file, job.options.join(" "));
             }
             let mut size = 0;
             sys::nvrtcGetCUBINSize(program, &mut size).result()?;

@@ -82,7 +82,7 @@ fn packed_attention_and_its_gradient_match_the_host() {
                 query_tiles: rig.put(&tiles.queries),
                 qkv: rig.put_half(&qkv),
                 output: rig.poisoned(out.len()),
-                log_sums: rig.poisoned(rows * heads.query),
+                lse: rig.poisoned(rows * heads.query),
             };
             let (delta, gradient) = (rig.poisoned(rows * heads.query), rig.poisoned(qkv.len()));
             attention.forward(&rig.gpu, pass).unwrap();

@@ -151,7 +151,7 @@ fn an_int8_cache_adds_little_even_with_outlier_channels() {
 fn graphs_and_eager_decoding_give_the_same_bits() {
     let cramped = setup(configs()[0].clone());
     let roomy = Setup { memory: MemoryLimits::default(), ..cramped.clone() };
-    // The larger batch has teams.
+    // The larger batch has cascades.
     for (card, setup, answers) in cards().into_iter().flat_map(|card| [(card.clone(), &cramped, 3), (card, &roomy, 30)])
     {
         let [replayed, eager] = [256, 0].map(|max_graph_batch| {

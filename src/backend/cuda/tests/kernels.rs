@@ -54,13 +54,13 @@ fn rms_norm() {
         for rig in &rigs {
             let (norm, what) = (RmsNorm::new(&rig.compiler, &config), |name| format!("{name} of {hidden}, {rig}"));
             let (input, weight, out) = (rig.put(&input), rig.put(&weight), rig.poisoned(len));
-            let d_residual = ResidualGradient { wide: rig.put(&earlier), narrow: rig.poisoned(len) };
+            let d_residual = ResidualGradient { f32: rig.put(&earlier), half: rig.poisoned(len) };
             let gradient = vector_gradient(rig, &earlier[..hidden]);
             norm.forward(&rig.gpu, input, weight, out).unwrap();
             norm.backward(&rig.gpu, input, weight, rig.put_half(&d_out), d_residual, gradient).unwrap();
             checks.rounded(what("value"), &rig.get_half(out), &value, BF16_ROUNDING);
-            checks.rounded(what("d_input"), &rig.get(d_residual.wide), &d_input, F32_ROUNDING);
-            checks.rounded(what("d_input in 16 bits"), &rig.get_half(d_residual.narrow), &d_input, BF16_ROUNDING);
+            checks.rounded(what("d_input"), &rig.get(d_residual.f32), &d_input, F32_ROUNDING);
+            checks.rounded(what("d_input in 16 bits"), &rig.get_half(d_residual.half), &d_input, BF16_ROUNDING);
             checks.rounded(what("d_weight"), &rig.get(gradient.total.unwrap()), &d_weight, F32_ROUNDING);
         }
     }
@@ -127,9 +127,9 @@ fn log_softmax_and_its_gradient() {
             entropies.push(-all.iter().map(|logprob| logprob.exp() * logprob).sum::<f64>() as f32);
             for (token, logprob) in all.iter().enumerate() {
                 let (one_hot, probability) = (f32::from(token == target as usize), logprob.exp() as f32);
-                d_logits.push(LogSoftmax::SLOPE_SCALE * (one_hot - probability));
+                d_logits.push(LogSoftmax::D_LOGITS_SCALE * (one_hot - probability));
                 // The exponent's own error grows with the logits' range.
-                arithmetic.push(LogSoftmax::SLOPE_SCALE * F32_ARITHMETIC * (one_hot + 4.0 * probability));
+                arithmetic.push(LogSoftmax::D_LOGITS_SCALE * F32_ARITHMETIC * (one_hot + 4.0 * probability));
             }
         }
         for rig in &rigs {
@@ -199,7 +199,8 @@ fn rope() {
         let weights = &weights[..d_weights.len()];
         for rig in &rigs {
             let (rope, what) = (Rope::new(&rig.compiler, heads, NORM_EPS), |name| format!("{name}, {heads:?}, {rig}"));
-            let rotation = Rotation { cos_sin: rig.put(&rotary.cos_sin(heads.dim, 0..203)), vectors: rig.put(weights) };
+            let rotation =
+                Rotation { cos_sin: rig.put(&rotary.cos_sin(heads.dim, 0..203)), norms_or_bias: rig.put(weights) };
             let (positions, from_f32, from_half) = (rig.put(&positions), rig.poisoned(len), rig.poisoned(len));
             rope.forward(&rig.gpu, rig.put(&input), positions, rotation, from_f32).unwrap();
             rope.forward(&rig.gpu, rig.put_half(&input), positions, rotation, from_half).unwrap();

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use candle_core::Device as Host;
 
 use super::super::ops::{
-    EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Quantize, Spill, Tiling, logits_stride,
+    EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Quantize, Tiling, Workspace, logits_stride,
 };
 use super::tilings::{Case, H100, RTX_4090, distinct_cases};
 use super::*;
@@ -14,6 +14,7 @@ use super::*;
 /// Large enough that leaving it out would show.
 const NORM_EPS: f32 = 0.25;
 const RESIDUAL_MULTIPLIER: f32 = 0.75;
+const SQUARES_WIDTH: usize = FoldedStream::SQUARES_WIDTH;
 /// Outputs have room for this many more tokens, which must stay untouched.
 const GUARD_TOKENS: usize = 2;
 
@@ -31,7 +32,7 @@ struct Bench<'a> {
     rig: &'a Rig,
     checks: &'a Checks,
     matmul: Matmul,
-    spill: Spill,
+    workspace: Workspace,
     /// Every matrix and input is cut from these, as drawing each its own would take most of the time.
     weights: Vec<f32>,
     inputs: Vec<f32>,
@@ -43,7 +44,7 @@ impl<'a> Bench<'a> {
             rig,
             checks,
             matmul: Matmul::new(&rig.compiler, NORM_EPS, RESIDUAL_MULTIPLIER),
-            spill: rig.gpu.carve(|carver| Spill::carve(carver, rig.compiler.target)).unwrap(),
+            workspace: rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap(),
             weights: noise(1, 7 << 20, 0.05),
             inputs: noise(2, 3 << 20, 1.0 / 16.0),
         }
@@ -70,11 +71,11 @@ impl<'a> Bench<'a> {
         let what = format!("{:?}, {tiling:?}, {tokens} tokens, {}", problem.matrix.shape, self.rig);
         let run = |stream, output| {
             self.matmul
-                .run_tiled(&self.rig.gpu, (problem.matrix, tiling), tokens, stream, output, self.spill)
+                .run_tiled(&self.rig.gpu, (problem.matrix, tiling), tokens, stream, output, self.workspace)
                 .unwrap_or_else(|error| panic!("{what}: {error:#}"))
         };
         match problem.matrix.shape.epilogue {
-            Epilogue::Accumulate => self.check_store(&what, problem, tokens, run),
+            Epilogue::Store => self.check_store(&what, problem, tokens, run),
             Epilogue::SwiGlu => self.check_swiglu(&what, problem, tokens, run),
             Epilogue::Residual => self.check_residual(&what, problem, tokens, run),
         }
@@ -84,7 +85,7 @@ impl<'a> Bench<'a> {
     fn normalised(&self, problem: &Problem, tokens: usize) -> (FoldedStream, Vec<f32>, Vec<f32>) {
         let MatrixShape { rows, columns, .. } = problem.matrix.shape;
         // Each token has a root mean square of its own, so that another's factor shows.
-        let parts = columns / 64;
+        let parts = columns / SQUARES_WIDTH;
         let squares: Vec<f32> = (0..tokens * parts).map(|at| (32 + 5 * (at / parts) + at % parts % 7) as f32).collect();
         let factor = |squares: &[f32]| (squares.iter().sum::<f32>() / columns as f32 + NORM_EPS).sqrt().recip();
         let factors: Vec<f32> = squares.chunks(parts).map(|squares| factor(squares) / FoldedStream::SCALE).collect();
@@ -100,7 +101,7 @@ impl<'a> Bench<'a> {
         let (stream, expected, errors) = self.normalised(problem, tokens);
         let stride = logits_stride(rows);
         let output = rig.poisoned((tokens + GUARD_TOKENS) * stride);
-        run(stream, Output::Accumulate(output));
+        run(stream, Output::Store(output));
         let padded = rig.get(output.first(tokens * stride));
         let actual: Vec<f32> = padded.chunks(stride).flat_map(|row| &row[..rows]).copied().collect();
         self.checks.within(what, &actual, &expected, |at| errors[at] + F32_ARITHMETIC * expected[at].abs());
@@ -153,7 +154,11 @@ pub fn load_matrix(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (EngineMatr
 }
 
 pub fn poisoned_stream(rig: &Rig, len: usize) -> FoldedStream {
-    FoldedStream { residual: rig.poisoned(len), weighted: rig.poisoned(len), squares: rig.poisoned(len / 64) }
+    FoldedStream {
+        residual: rig.poisoned(len),
+        weighted: rig.poisoned(len),
+        squares: rig.poisoned(len / SQUARES_WIDTH),
+    }
 }
 
 /// The rest of a `poisoned_stream` follows from the residual of its first tokens, and nothing after those is written.
@@ -164,12 +169,12 @@ pub fn check_folded_norm(rig: &Rig, checks: &Checks, what: &str, stream: FoldedS
     checks.within(format!("{what}, weighted"), &rig.get_half(stream.weighted.first(len)), &weighted, |at| {
         half_rounding(rig.precision, weighted[at]) + F32_ARITHMETIC * weighted[at].abs()
     });
-    let squares: Vec<f32> = residual.chunks(64).map(|run| l2_norm(run).powi(2)).collect();
-    let actual = rig.get(stream.squares.first(len / 64));
+    let squares: Vec<f32> = residual.chunks(SQUARES_WIDTH).map(|run| l2_norm(run).powi(2)).collect();
+    let actual = rig.get(stream.squares.first(len / SQUARES_WIDTH));
     checks.within(format!("{what}, squares"), &actual, &squares, |at| F32_ARITHMETIC * squares[at]);
     let untouched = rig.is_poisoned(stream.residual.skip(len))
         && rig.is_poisoned(stream.weighted.skip(len))
-        && rig.is_poisoned(stream.squares.skip(len / 64));
+        && rig.is_poisoned(stream.squares.skip(len / SQUARES_WIDTH));
     checks.require(format!("{what}: wrote past its tokens"), untouched);
 }
 
@@ -177,7 +182,7 @@ pub fn check_folded_norm(rig: &Rig, checks: &Checks, what: &str, stream: FoldedS
 fn with_few_rows(shape: MatrixShape) -> MatrixShape {
     let rows = match shape.epilogue {
         // A vocabulary may end anywhere.
-        Epilogue::Accumulate => Tiling::ROWS + 27,
+        Epilogue::Store => Tiling::ROWS + 27,
         Epilogue::Residual | Epilogue::SwiGlu => 2 * Tiling::ROWS,
     };
     MatrixShape { rows, ..shape }
@@ -203,7 +208,7 @@ fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case]) {
         if shape.format != Format::Native {
             Quantize::new(&rig.compiler, shape.format);
         }
-        tilings[&shape].iter().for_each(|&tiling| drop(bench.matmul.kernel(shape, tiling)));
+        tilings[&shape].iter().for_each(|&tiling| bench.matmul.prepare_tiled(shape, tiling));
     }
     for shape in shapes {
         let problem = bench.problem(shape, tilings[&shape].iter().copied().map(tokens_for).max().unwrap());
@@ -245,7 +250,7 @@ fn every_format_and_epilogue_matches_the_host_in_fp16() {
 fn whole_matrices_match_the_host() {
     const BATCHES: [usize; 4] = [1, 40, 256, 700];
     let shapes = [
-        (Format::Q4K, Epilogue::Accumulate, 4096, 1024),
+        (Format::Q4K, Epilogue::Store, 4096, 1024),
         (Format::Native, Epilogue::SwiGlu, 6144, 1024),
         (Format::Q8K, Epilogue::Residual, 1024, 3072),
     ]
@@ -255,7 +260,7 @@ fn whole_matrices_match_the_host() {
         let bench = Bench::new(&rig, &checks);
         for shape in shapes {
             let tilings = BATCHES.map(|tokens| Tiling::choose(shape, tokens, rig.compiler.target));
-            tilings.into_iter().for_each(|tiling| drop(bench.matmul.kernel(shape, tiling)));
+            tilings.into_iter().for_each(|tiling| bench.matmul.prepare_tiled(shape, tiling));
             let problem = bench.problem(shape, BATCHES[BATCHES.len() - 1]);
             BATCHES.into_iter().zip(tilings).for_each(|(tokens, tiling)| bench.check(&problem, tokens, tiling));
         }

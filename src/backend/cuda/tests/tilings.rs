@@ -32,28 +32,24 @@ pub struct Case {
 }
 
 impl Case {
-    fn slabs(self) -> usize {
-        self.shape.columns / 64
-    }
-
     /// Every block uses some stage of its pipeline twice.
     fn wraps(self) -> bool {
-        self.slabs().div_ceil(self.tiling.slabs) / self.tiling.shares > self.tiling.stages
+        self.shape.slabs().div_ceil(self.tiling.slabs) / self.tiling.split_k > self.tiling.stages
     }
 
     /// The last stage reaches past the matrix's edge.
     fn is_ragged(self) -> bool {
-        !self.slabs().is_multiple_of(self.tiling.slabs)
+        !self.shape.slabs().is_multiple_of(self.tiling.slabs)
     }
 }
 
 fn matrices([hidden, intermediate, heads, kv_heads, head_dim, vocab]: [usize; 6], format: Format) -> [MatrixShape; 5] {
     [
-        (format, Epilogue::Accumulate, (heads + 2 * kv_heads) * head_dim, hidden),
+        (format, Epilogue::Store, (heads + 2 * kv_heads) * head_dim, hidden),
         (format, Epilogue::Residual, hidden, heads * head_dim),
         (format, Epilogue::SwiGlu, 2 * intermediate, hidden),
         (format, Epilogue::Residual, hidden, intermediate),
-        (format.for_vocabulary(), Epilogue::Accumulate, vocab, hidden),
+        (format.for_vocabulary(), Epilogue::Store, vocab, hidden),
     ]
     .map(|(format, epilogue, rows, columns)| MatrixShape { format, epilogue, rows, columns })
 }
@@ -86,7 +82,7 @@ fn the_cases_have_split_k_with_a_wrapping_pipeline_in_every_format() {
     for target in [H100, RTX_4090] {
         let cases = distinct_cases(target);
         for (format, split_k) in FORMATS.into_iter().flat_map(|format| [(format, 2), (format, 4)]) {
-            let covers = |case: &Case| case.shape.format == format && case.tiling.shares == split_k && case.wraps();
+            let covers = |case: &Case| case.shape.format == format && case.tiling.split_k == split_k && case.wraps();
             assert!(cases.iter().any(covers), "{format} split {split_k} ways on {target:?}");
         }
     }
@@ -96,7 +92,10 @@ fn the_cases_have_split_k_with_a_wrapping_pipeline_in_every_format() {
 fn every_real_tiling_fits_in_shared_memory() {
     for target in [H100, RTX_4090] {
         for case in real_cases(target) {
-            assert!(case.tiling.shared_bytes(case.shape) <= target.shared_bytes, "{case:?} on {target:?}");
+            assert!(
+                case.tiling.shared_layout(case.shape.format).bytes <= target.shared_bytes,
+                "{case:?} on {target:?}"
+            );
         }
     }
 }

@@ -25,11 +25,26 @@ fn rounding_to_16_bits_gives_the_hosts_bits() {
         // The last place lies past 2^32, as in a model of 8B weights.
         for place in [0, 12_345, (1 << 32) + 77] {
             let halves = rig.poisoned(values.len() + 8);
-            Convert::new(&rig.compiler).narrow(&rig.gpu, rig.put(&values), place, halves).unwrap();
+            Convert::new(&rig.compiler).to_half(&rig.gpu, rig.put(&values), place, halves).unwrap();
             let expected = stored(&values).converted(stored_type(rig.precision), place).to_f32();
             checks.same_bits(format!("at {place}, {rig}"), &rig.get_half(halves.first(values.len())), &expected);
             checks.require(format!("wrote past the end, {rig}"), rig.is_poisoned(halves.skip(values.len())));
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rounding_to_16_bits_keeps_nan() {
+    // The card's own NaN, the host's, and ones with only their lowest bit set; each at many places.
+    let nans = [0x7fff_ffff, 0xffff_ffff, 0x7fc0_0000, 0x7f80_0001, 0xff80_0001].map(f32::from_bits).repeat(64);
+    let checks = Checks::default();
+    for rig in Rig::each_in_both_precisions() {
+        let halves = rig.gpu.allocate(nans.len()).unwrap();
+        Convert::new(&rig.compiler).to_half(&rig.gpu, rig.put(&nans), 0, halves).unwrap();
+        checks.require(&rig, rig.get_half(halves).iter().all(|value| value.is_nan()));
+        let on_host = stored(&nans).converted(stored_type(rig.precision), 0).to_f32();
+        checks.require(format!("the host, in {:?}", rig.precision), on_host.iter().all(|value| value.is_nan()));
     }
 }
 
@@ -43,7 +58,7 @@ fn every_16_bit_value_widens_exactly() {
     for rig in Rig::each_in_both_precisions() {
         for file_precision in [Precision::Bf16, Precision::Fp16] {
             let values = rig.poisoned(patterns.len());
-            Convert::new(&rig.compiler).widen(&rig.gpu, rig.put(&patterns), file_precision, values).unwrap();
+            Convert::new(&rig.compiler).to_f32(&rig.gpu, rig.put(&patterns), file_precision, values).unwrap();
             let file = Stored { dtype: stored_type(file_precision), bytes: bytemuck::cast_slice(&patterns).into() };
             let what = format!("from {file_precision:?}, {rig}");
             checks.same_bits(what, &canonical(rig.get(values)), &canonical(file.to_f32()));
@@ -88,7 +103,7 @@ fn quantizing_gives_the_hosts_blocks_and_their_values() {
     }
     for format in Format::QUANTIZED {
         // Rows that end inside a band and columns that end inside a block, then the gated order of rows.
-        for (epilogue, rows, columns) in [(Epilogue::Accumulate, 203, 576), (Epilogue::SwiGlu, 128, 1024)] {
+        for (epilogue, rows, columns) in [(Epilogue::Store, 203, 576), (Epilogue::SwiGlu, 128, 1024)] {
             let mut values = fine_noise(1, rows * columns, 0.05);
             values[..columns].fill(0.0);
             values.iter_mut().step_by(997).for_each(|value| *value *= 8.3);
@@ -108,6 +123,28 @@ fn quantizing_gives_the_hosts_blocks_and_their_values() {
                     rounding(terms) + rounding(expected[at]) + F32_ARITHMETIC * reach[at]
                 });
             }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn quantizing_keeps_nan_as_the_host_does() {
+    const COLUMNS: usize = 2 * Format::BLOCK;
+    let mut values = fine_noise(1, 16 * COLUMNS, 0.05);
+    // In an even and an odd block, as two share a warp, and then in a whole one.
+    values[3] = f32::NAN;
+    values[2 * COLUMNS - 1] = f32::from_bits(0x7fff_ffff);
+    values[5 * COLUMNS..][..Format::BLOCK].fill(f32::NAN);
+    let has_nan = |block: &[f32]| [block.iter().any(|value| value.is_nan()); Format::BLOCK];
+    let expected: Vec<bool> = values.chunks(Format::BLOCK).flat_map(has_nan).collect();
+    let checks = Checks::default();
+    for rig in Rig::each() {
+        for format in Format::QUANTIZED {
+            let shape = MatrixShape { format, epilogue: Epilogue::Store, rows: 16, columns: COLUMNS };
+            let (what, (blocks, actual)) = (format!("{format}, {rig}"), quantize_on_card(&rig, shape, &values));
+            checks.equal(&what, &blocks, &quant::quantize(format, &values, COLUMNS));
+            checks.equal(&what, &actual.iter().map(|value| value.is_nan()).collect::<Vec<_>>(), &expected);
         }
     }
 }

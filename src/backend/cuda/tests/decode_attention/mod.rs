@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use self::scene::State::{Finished, Running};
 use self::scene::{Group, Keys, Row, Scene};
 use self::stage::{Path, Stage, fed_position, launcher, projections};
-use super::super::ops::Teams;
+use super::super::ops::Cascades;
 use super::super::runtime::Target;
 use super::rig::POISON;
 use super::*;
@@ -125,7 +125,7 @@ fn check_all(shapes: &[(Config, Keys)], groups: &[Group], paths: &[Path], precis
         rigs.push([rig(132), rig(1)]);
     }
     let runs = |config: &Config| {
-        let can_take = |path: &&Path| **path != Path::Cascades || Teams::can_form(config.heads(), usize::MAX);
+        let can_take = |path: &&Path| **path != Path::Cascades || Cascades::can_form(config.heads(), usize::MAX);
         let on_each_rig = |&path| rigs.iter().map(move |rigs| (&rigs[usize::from(path != Path::SplitKv)], path));
         paths.iter().filter(can_take).flat_map(on_each_rig).collect::<Vec<_>>()
     };
@@ -182,4 +182,23 @@ fn every_key_counts_among_many_splits() {
         &[Path::SplitKv],
         Precision::Bf16,
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_int8_cache_keeps_a_nan() {
+    let [_, _, llama] = families();
+    let scene = Scene::new(&llama, Keys::Plain, &[(0, &[Running(20)])], 1.0);
+    let (heads, checks) = (scene.heads, Checks::default());
+    for rig in Rig::each() {
+        let stage = Stage::new(&rig, &scene, KvFormat::Int8, Path::SplitKv);
+        for (name, head) in [("key", scene.key_head(0)), ("value", scene.value_head(0))] {
+            let mut projected = projections(&scene, |row| fed_position(row, 0), |_, _| vec![1.0; heads.dim]);
+            projected[head * heads.dim + 9] = f32::NAN;
+            let output = stage.attend(stage.layer(|_, _| true), stage.batch(0), &projected);
+            let actual: Vec<bool> = output[..heads.q_width()].iter().map(|value| value.is_nan()).collect();
+            let expected: Vec<bool> = (0..heads.q_width()).map(|at| at / heads.dim < heads.group()).collect();
+            checks.equal(format!("in a {name}, {rig}"), &actual, &expected);
+        }
+    }
 }

@@ -4,7 +4,7 @@ use super::super::*;
 use super::scene::{NORM_EPS, Row, Scene};
 use crate::backend::Paged;
 use crate::backend::cuda::ops::{
-    DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, Rotation, Spill, Teams, layer_page_bytes,
+    Cascades, DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, Rotation, Workspace, layer_page_bytes,
 };
 use crate::model::Heads;
 
@@ -48,8 +48,8 @@ pub struct Stage<'a> {
     scene: &'a Scene,
     kv: KvFormat,
     attention: DecodeAttention,
-    spill: Spill,
-    teams: Option<Teams>,
+    workspace: Workspace,
+    cascades: Option<Cascades>,
 }
 
 pub fn launcher(rig: &Rig, heads: Heads, kv: KvFormat, path: Path) -> DecodeAttention {
@@ -61,15 +61,15 @@ impl<'a> Stage<'a> {
     pub fn new(rig: &'a Rig, scene: &'a Scene, kv: KvFormat, path: Path) -> Self {
         let attention = launcher(rig, scene.heads, kv, path);
         let padded = scene.rows.len() + MAX_PADDING;
-        assert_eq!(attention.suits_teams(padded), path != Path::SplitKv, "the batch would take another path");
-        let teams = (path == Path::Cascades).then(|| {
+        assert_eq!(attention.suits_cascades(padded), path != Path::SplitKv, "the batch would take another path");
+        let cascades = (path == Path::Cascades).then(|| {
             let prefix = |row: &'a Row| Paged { tokens: row.prefix_tokens, pages: &row.prefix_pages };
             let prefixes: Vec<_> = scene.rows.iter().map(prefix).collect();
-            let room = rig.gpu.carve(|carver| Teams::carve(carver, scene.heads, padded)).unwrap();
+            let room = rig.gpu.carve(|carver| Cascades::carve(carver, scene.heads, padded)).unwrap();
             room.form(&rig.gpu, scene.heads, &prefixes, padded).unwrap().expect("some rows share a long prefix")
         });
-        let spill = rig.gpu.carve(|carver| Spill::carve(carver, rig.compiler.target)).unwrap();
-        Self { rig, scene, kv, attention, spill, teams }
+        let workspace = rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap();
+        Self { rig, scene, kv, attention, workspace, cascades }
     }
 
     /// Poisoned pages, in which a prefill has then stored the chosen positions of each row.
@@ -88,7 +88,7 @@ impl<'a> Stage<'a> {
         }
         let layer = PagedLayer {
             pages: rig.poisoned(scene.pages * layer_page_bytes(scene.heads, self.kv)),
-            rotation: Rotation { cos_sin: rig.put(&scene.cos_sin), vectors: rig.put(&scene.norms_or_bias) },
+            rotation: Rotation { cos_sin: rig.put(&scene.cos_sin), norms_or_bias: rig.put(&scene.norms_or_bias) },
         };
         let slots: Vec<u32> = tokens.into_keys().collect();
         self.attention.store_prefix(&rig.gpu, rig.put_half(&qkv), rig.put(&slots), layer).unwrap();
@@ -108,7 +108,7 @@ impl<'a> Stage<'a> {
             tables.extend(row.prefix_pages.iter().chain(&row.own_pages).copied());
         }
         rows.resize(rows.len() + MAX_PADDING, DecodeRow::default());
-        DecodeBatch { rows: self.rig.put(&rows), tables: self.rig.put(&tables), teams: self.teams }
+        DecodeBatch { rows: self.rig.put(&rows), tables: self.rig.put(&tables), cascades: self.cascades }
     }
 
     /// Launches a step for each `[padded rows, qkv_width]` of `projected`, and returns as many outputs.
@@ -122,7 +122,7 @@ impl<'a> Stage<'a> {
             let batch = DecodeBatch { rows: batch.rows.first(padded - step % (MAX_PADDING + 1)), ..batch };
             let projected = projected.skip(step * padded * heads.qkv_width());
             let output = output.skip(step * padded * heads.q_width());
-            self.attention.attend(&rig.gpu, projected, batch, layer, output, self.spill).unwrap();
+            self.attention.attend(&rig.gpu, projected, batch, layer, output, self.workspace).unwrap();
         }
         rig.get_half(output)
     }
