@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::backend::Setup;
+use crate::backend::{KvFormat, Setup};
 use crate::console;
 use crate::data::{self, Dataset, Problem};
 use crate::error::bad_input;
@@ -14,6 +14,9 @@ use crate::model::Model;
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Rewards};
 use crate::train::ProblemSet;
+
+/// Qwen2.5's are in the hundreds. docs/memory.md has what they cost.
+const LARGEST_INT8_KEY_BIAS: f32 = 30.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Splits {
@@ -98,6 +101,13 @@ impl<'r> Inputs<'r> {
         }
         if rollout.matched() {
             warnings.extend(gguf::rounding_note(config, rollout.weights));
+        }
+        let key_bias = self.model.largest_key_bias();
+        if rollout.kv == KvFormat::Int8 && key_bias > LARGEST_INT8_KEY_BIAS {
+            warnings.push(format!(
+                "this model's key biases reach {key_bias:.0}, which leaves the rest of a key few of int8's levels. \
+                 If `logprob_gap` is large, set `rollout.kv` to native"
+            ));
         }
         warnings
     }

@@ -1,5 +1,9 @@
 //! Counter-based randomness: a value depends on its seed and index alone, so a resumed run has no state to restore.
 
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::StandardNormal;
+
 /// Value number `index` of the stream `seed` (SplitMix64). `kernels/sample.cu` computes the same function.
 pub fn draw(seed: u64, index: u64) -> u64 {
     let mut bits = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -28,8 +32,7 @@ pub fn unit(bits: u64) -> f32 {
     (bits >> 40) as f32 / (1 << 24) as f32
 }
 
-/// Close to a standard normal value: the sum of four 16-bit uniform ones, centred and scaled.
-pub fn bell(bits: u64) -> f32 {
-    let sum: u32 = (0..4).map(|part| u32::from((bits >> (16 * part)) as u16)).sum();
-    (sum as f32 - 131_070.0) / 37_837.0
+/// Normal values for benchmarks and tests. No run depends on their bits.
+pub fn normal(seed: u64, deviation: f32) -> impl Iterator<Item = f32> {
+    SmallRng::seed_from_u64(seed).sample_iter(StandardNormal).map(move |value: f32| deviation * value)
 }

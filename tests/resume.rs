@@ -117,7 +117,7 @@ fn kills_change_nothing_on_cuda() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &["lora.rank=8"]);
 }
 
-/// Long prompts, and a batch that fills the card, make answers attend in teams, whose members finish in any order.
+/// Long prompts, and a batch that fills the card, make answers attend in cascades, whose members finish in any order.
 #[test]
 #[ignore = "needs a GPU"]
 fn kills_change_nothing_with_long_prompts_on_cuda() {

@@ -20,6 +20,8 @@ use name::{Name, stays_inside};
 use repository::{Repository, Snapshot};
 
 const OPTIONAL_MODEL_FILES: [&str; 3] = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"];
+/// Training never reads these, but without them an export could not be shown an image.
+const VISION_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -55,6 +57,9 @@ fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
     // Nearly every model has this file, so even offline its absence from the cache is not taken on trust.
     snapshot.find("tokenizer_config.json")?;
     snapshot.find_optional(&OPTIONAL_MODEL_FILES)?;
+    if fs::read_to_string(&config).is_ok_and(|text| text.contains("\"vision_config\"")) {
+        snapshot.find_optional(&VISION_FILES)?;
+    }
     if snapshot.has_cached(WEIGHTS_INDEX) || snapshot.find(WEIGHTS)?.is_none() {
         let index = snapshot.find(WEIGHTS_INDEX)?.ok_or_else(|| snapshot.lacks(WEIGHTS))?;
         for shard in shards(&index)? {

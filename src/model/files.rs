@@ -21,7 +21,14 @@ const READ_FILES: [&str; 6] = [
     "chat_template.jinja",
 ];
 /// Only other programs read these.
-const CARRIED_FILES: [&str; 4] = ["added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"];
+const CARRIED_FILES: [&str; 6] = [
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+];
 
 #[derive(Clone)]
 pub struct ModelFiles(BTreeMap<&'static str, Vec<u8>>);

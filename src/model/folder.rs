@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::json::JsonFile;
 use super::shards::Shards;
 use super::stops;
-use super::{Config, ModelFiles, Stored, TensorSpec, Tokenizer, WeightSource};
+use super::{Config, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -51,6 +51,13 @@ impl Model {
             ));
         }
         warnings
+    }
+
+    /// 0 for a model whose keys have none.
+    pub fn largest_key_bias(&self) -> f32 {
+        let biases = Layout::model(&self.config).tensors.into_iter().filter(|spec| spec.kind == TensorKind::KeyBias);
+        let values = biases.filter_map(|spec| self.tensor(&spec).ok()).flat_map(|bias| bias.to_f32());
+        values.map(f32::abs).fold(0.0, f32::max)
     }
 
     /// A hash of every weight. It reads them all, on all cores.

@@ -34,6 +34,7 @@ pub use json::JsonFile;
 pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
 pub use layout::{Joined, Layout, TensorSpec};
 pub use lora::merge_lora;
+pub use naming::Naming;
 pub use rope::{Rope, RopeScaling, Yarn};
 pub use rotary::{AttentionTemperature, Rotary};
 pub use save::write_safetensors;

@@ -44,8 +44,7 @@ impl Model {
         let specs = Layout::model(&self.config).tensors;
         let mut entries = Vec::new();
         for spec in &specs {
-            entries
-                .push(Entry { name: self.shards.naming.apply(&spec.name), ..Entry::converted(spec, dtype, weights) });
+            entries.push(Entry::converted(self.shards.naming.apply(&spec.name), spec, dtype, weights));
         }
         for (name, info, bytes) in self.shards.unused() {
             let (name, shape) = (name.clone(), info.shape.clone());
@@ -64,19 +63,26 @@ struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    fn converted(spec: &'a TensorSpec, dtype: StoredType, weights: &'a dyn WeightSource) -> Self {
+    fn converted(name: String, spec: &'a TensorSpec, dtype: StoredType, weights: &'a dyn WeightSource) -> Self {
         let header_type = match dtype {
             StoredType::Bf16 => Dtype::BF16,
             StoredType::F16 => Dtype::F16,
             StoredType::F32 => Dtype::F32,
         };
         let bytes = Box::new(move || Ok(weights.tensor(spec)?.converted(dtype, spec.offset).bytes));
-        Self { name: spec.name.clone(), dtype: header_type, shape: spec.shape.clone(), bytes }
+        Self { name, dtype: header_type, shape: spec.shape.clone(), bytes }
     }
 }
 
-pub fn write_safetensors(to: &Path, specs: &[TensorSpec], dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
-    write_entries(to, &specs.iter().map(|spec| Entry::converted(spec, dtype, weights)).collect::<Vec<_>>())
+pub fn write_safetensors(
+    to: &Path,
+    specs: &[TensorSpec],
+    name: impl Fn(&TensorSpec) -> String,
+    dtype: StoredType,
+    weights: &dyn WeightSource,
+) -> Result<()> {
+    let entries: Vec<_> = specs.iter().map(|spec| Entry::converted(name(spec), spec, dtype, weights)).collect();
+    write_entries(to, &entries)
 }
 
 fn write_entries(to: &Path, entries: &[Entry<'_>]) -> Result<()> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::json::JsonFile;
-use super::{Layout, Message, Model, StoredType, WeightSource, merge_lora};
+use super::{Layout, Message, Model, StoredType, WeightSource, fixture, merge_lora};
 use crate::error::BadInput;
 use crate::tiny_model::{BOS, EOS, TinyModel};
 
@@ -113,6 +113,34 @@ fn a_config_that_we_cannot_compute_is_refused_by_name() {
     ] {
         Folder::new(&TinyModel::qwen3()).set("config.json", key, value).is_refused(cause);
     }
+}
+
+#[test]
+fn arithmetic_that_a_family_adds_and_we_lack_is_refused_by_key() {
+    for (family, key, value, cause) in [
+        ("granitemoehybrid", "num_local_experts", json!(8), "a mixture of experts"),
+        ("granitemoehybrid", "layer_types", json!(["attention", "mamba"]), "Mamba"),
+        ("granite", "logits_scaling", json!(0), "`logits_scaling` is 0"),
+        ("mistral", "sliding_window", json!(8), "`sliding_window` is 8"),
+        ("smollm3", "no_rope_layers", json!([1]), "an entry for each of the 2 layers"),
+        ("mistral3", "text_config", json!({"model_type": "gemma3"}), "`text_config.model_type` is \"gemma3\""),
+    ] {
+        Folder(fixture::write_model(family)).set("config.json", key, value).is_refused(cause);
+    }
+}
+
+#[test]
+fn a_wrapper_is_saved_with_its_tower_and_its_processor() {
+    let folder = Folder(fixture::write_model("mistral3")).write("processor_config.json", "{}");
+    let (model, export) = (folder.open(), Folder(TempDir::new().unwrap()));
+    model.save_as(export.0.path(), StoredType::F32, &model).unwrap();
+    let exported = export.open();
+    assert!(model.shards.unused().count() > 10);
+    let unused = |model: &Model| -> Vec<_> {
+        model.shards.unused().map(|(name, info, bytes)| (name.clone(), info.shape.clone(), bytes.to_vec())).collect()
+    };
+    assert_eq!((unused(&exported), exported.fingerprint()), (unused(&model), model.fingerprint()));
+    assert!(export.path("processor_config.json").exists());
 }
 
 #[test]

@@ -82,9 +82,9 @@ impl WeightSource for RandomWeights {
         let mean = if spec.role == Role::Vector { 1.0 } else { 0.0 };
         let mut bytes = vec![0; 2 * spec.elements()];
         bytes.as_chunks_mut().0.par_chunks_mut(CHUNK).enumerate().for_each(|(chunk, pairs)| {
-            for (index, pair) in (spec.offset + chunk * CHUNK..).zip(pairs) {
-                let value = mean + self.deviation * random::bell(random::draw(self.seed, index as u64));
-                *pair = bf16::from_f32(value).to_le_bytes();
+            let seed = random::draw(self.seed, (spec.offset + chunk * CHUNK) as u64);
+            for (pair, value) in pairs.iter_mut().zip(random::normal(seed, self.deviation)) {
+                *pair = bf16::from_f32(mean + value).to_le_bytes();
             }
         });
         Ok(Stored { dtype: StoredType::Bf16, bytes: bytes.into() })

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::checkpoint::Tensors;
 use super::{Finite, Trained};
@@ -11,7 +11,7 @@ use crate::backend::StatePart;
 use crate::error::bad_input;
 use crate::files::{fill_folder, replace_file};
 use crate::hub;
-use crate::model::{Config, Layout, Stored, StoredType, TensorSpec, WeightSource, write_safetensors};
+use crate::model::{Config, Layout, Naming, Stored, StoredType, TensorSpec, WeightSource, write_safetensors};
 
 const PEFT_PREFIX: &str = "base_model.model.";
 
@@ -21,19 +21,13 @@ impl Trained {
         let checkpoint = self.checkpoint.as_ref().ok_or_else(|| {
             bad_input!("--adapter needs a checkpoint: {} has it merged in", self.folder.model().display())
         })?;
-        let mut layout = Layout::adapter(&Config::read(&self.config_folder()?.join("config.json"))?, lora.rank);
+        let model = Config::read(&self.config_folder()?.join("config.json"))?;
+        let layout = Layout::adapter(&model, lora.rank);
         // Ollama reads `lora_alpha` as a whole number, so B takes up any fraction.
         let alpha = lora.alpha.ceil();
-        let factors =
-            PeftFactors { factors: checkpoint.part(StatePart::Weights, &layout)?, b_scale: lora.alpha / alpha };
-        layout.tensors.iter_mut().for_each(|spec| spec.name.insert_str(0, PEFT_PREFIX));
-
-        let mut targets = Vec::new();
-        for target in layout.tensors.iter().filter_map(|spec| spec.kind.lora_target()) {
-            if !targets.contains(&target) {
-                targets.push(target);
-            }
-        }
+        let factors = ScaledB { factors: checkpoint.part(StatePart::Weights, &layout)?, scale: lora.alpha / alpha };
+        let naming = if model.wrapped { Naming::WRAPPER_MODULES } else { Naming::ALONE };
+        let peft_name = |spec: &TensorSpec| format!("{PEFT_PREFIX}{}", naming.apply(&spec.name));
         // peft takes a hub model's revision as a key of its own.
         let is_folder = Path::new(&self.base).is_absolute();
         let (name, revision) = if is_folder { (self.base.as_str(), None) } else { hub::split_revision(&self.base) };
@@ -46,28 +40,40 @@ impl Trained {
             "lora_alpha": alpha as u64,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": targets,
+            "target_modules": target_modules(&layout, naming),
             "inference_mode": true,
         });
         fill_folder(to, || {
             let weights = Finite { weights: &factors, dtype };
-            write_safetensors(&to.join("adapter_model.safetensors"), &layout.tensors, dtype, &weights)?;
+            write_safetensors(&to.join("adapter_model.safetensors"), &layout.tensors, peft_name, dtype, &weights)?;
             replace_file(&to.join("adapter_config.json"), format!("{config:#}\n"))
         })
     }
 }
 
-/// A checkpoint's factors under peft's names.
-struct PeftFactors<'a> {
-    factors: Tensors<'a>,
-    b_scale: f32,
+/// A vision tower has modules of the same names, so beside one a pattern picks the text model's.
+fn target_modules(adapter: &Layout, naming: Naming) -> Value {
+    let mut targets = Vec::new();
+    for target in adapter.tensors.iter().filter_map(|spec| spec.kind.lora_target()) {
+        if !targets.contains(&target) {
+            targets.push(target);
+        }
+    }
+    if naming == Naming::ALONE {
+        return targets.into();
+    }
+    format!(r"{}.*\.({})", regex::escape(naming.body), targets.join("|")).into()
 }
 
-impl WeightSource for PeftFactors<'_> {
+struct ScaledB<'a> {
+    factors: Tensors<'a>,
+    scale: f32,
+}
+
+impl WeightSource for ScaledB<'_> {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        let stored =
-            self.factors.tensor(&TensorSpec { name: spec.name[PEFT_PREFIX.len()..].into(), ..spec.clone() })?;
-        let scale = if spec.name.ends_with(".lora_B.weight") { self.b_scale } else { 1.0 };
+        let stored = self.factors.tensor(spec)?;
+        let scale = if spec.name.ends_with(".lora_B.weight") { self.scale } else { 1.0 };
         let values: Vec<f32> = stored.to_f32().iter().map(|value| value * scale).collect();
         Ok(Stored { dtype: StoredType::F32, bytes: bytemuck::cast_slice(&values).to_vec().into() })
     }

@@ -62,7 +62,7 @@ pub fn write_part(folder: &Path, part: StatePart, layout: &Layout, values: &[f32
     let (values, dtype) = (Flat(values), StoredType::F32);
     let finite = Finite { weights: &values, dtype };
     let source: &dyn WeightSource = if part == StatePart::Weights { &finite } else { &values };
-    write_safetensors(&folder.join(file_name(part)), &layout.tensors, dtype, source)
+    write_safetensors(&folder.join(file_name(part)), &layout.tensors, |spec| spec.name.clone(), dtype, source)
 }
 
 /// Every file of a checkpoint.

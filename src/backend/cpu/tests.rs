@@ -62,7 +62,7 @@ impl Fixture {
     /// Moves every trained weight at random.
     fn disturb(&self, backend: &mut dyn Backend) -> Vec<f32> {
         let mut weights = self.read(backend, StatePart::Weights);
-        weights.iter_mut().zip(0..).for_each(|(weight, index)| *weight += 0.03 * random::bell(random::draw(5, index)));
+        weights.iter_mut().zip(random::normal(5, 0.03)).for_each(|(weight, noise)| *weight += noise);
         backend.write_state(StatePart::Weights, 0, &weights).unwrap();
         backend.update_weights().unwrap();
         weights
@@ -91,7 +91,7 @@ fn length(values: &[f32]) -> f64 {
 }
 
 fn d_logprob(token: usize) -> f32 {
-    random::bell(random::draw(9, token as u64))
+    random::normal(token as u64, 1.0).next().unwrap()
 }
 
 /// Has a prompt with no prefix, an answer of the stop token alone, and one that is longer than a piece of attention

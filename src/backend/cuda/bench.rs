@@ -132,7 +132,7 @@ impl KernelBench {
 
     fn workbench(&self) -> Result<Workbench> {
         let gpu = Gpu::new(&self.card)?;
-        let noise: Vec<f32> = (0..1 << 22).map(|index| 0.1 * random::bell(random::draw(0, index))).collect();
+        let noise: Vec<f32> = random::normal(0, 0.1).take(1 << 22).collect();
         let noise = gpu.upload(&noise, gpu.allocate(noise.len())?)?;
         let workspace = gpu.carve(|carver| Workspace::carve(carver, self.card.target))?;
         Ok(Workbench { gpu, convert: Convert::new(&self.compiler), noise, workspace })

@@ -17,6 +17,7 @@ mod weights;
 
 use candle_core::{D, Tensor};
 use half::bf16;
+use serde_json::{Value, json};
 
 use self::checks::*;
 use self::rig::Rig;
@@ -42,22 +43,36 @@ fn cards() -> Vec<Card> {
     if card.target.hopper { vec![card, baseline] } else { vec![baseline] }
 }
 
-fn config(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usize; 3]) -> Config {
-    let keys = serde_json::json!({
+fn config(family: Family, hidden: usize, heads: [usize; 3]) -> Config {
+    config_with(family, hidden, heads, json!({}))
+}
+
+fn config_with(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usize; 3], more_keys: Value) -> Config {
+    let mut keys = json!({
         "model_type": format!("{family:?}").to_lowercase(), "num_hidden_layers": 2, "vocab_size": 203,
         "hidden_size": hidden, "intermediate_size": 320, "tie_word_embeddings": family != Family::Llama,
         "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim,
     });
+    keys.as_object_mut().unwrap().extend(more_keys.as_object().unwrap().clone());
     Config::parse(&JsonFile::of(keys)).unwrap()
 }
 
-/// Every family and head size, with 2, 7, 3 and 9 query heads to a KV head.
-fn configs() -> [Config; 4] {
+/// Every kind of arithmetic and head size, with 2, 7, 3, 9, 4 and 1 query heads to a KV head.
+fn configs() -> [Config; 6] {
+    let multipliers = json!({
+        "attention_multiplier": 0.07, "embedding_multiplier": 3, "residual_multiplier": 0.6, "logits_scaling": 1.5,
+    });
+    let yarn_in_one_layer = json!({
+        "no_rope_layers": [0, 1],
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    });
     [
         config(Family::Qwen3, 256, [4, 2, 128]),
         config(Family::Qwen2, 448, [7, 1, 64]),
         config(Family::Llama, 192, [6, 2, 64]),
         config(Family::Qwen2, 128, [9, 1, 128]),
+        config_with(Family::Granite, 256, [4, 1, 64], multipliers),
+        config_with(Family::SmolLm3, 128, [2, 2, 128], yarn_in_one_layer),
     ]
 }
 
@@ -94,7 +109,7 @@ fn tokens(seed: u64, len: usize) -> Vec<u32> {
 
 /// Normal values that bf16 holds exactly.
 fn noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
-    (0..len as u64).map(|index| bf16::from_f32(deviation * random::bell(random::draw(seed, index))).to_f32()).collect()
+    random::normal(seed, deviation).take(len).map(|value| bf16::from_f32(value).to_f32()).collect()
 }
 
 fn flat(tensor: &Tensor) -> Vec<f32> {

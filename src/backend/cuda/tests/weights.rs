@@ -12,7 +12,7 @@ fn stored_type(precision: Precision) -> StoredType {
 
 /// Normal values that use all of f32's bits.
 fn fine_noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
-    (0..len as u64).map(|index| deviation * random::bell(random::draw(seed, index))).collect()
+    random::normal(seed, deviation).take(len).collect()
 }
 
 #[test]
