@@ -18,7 +18,7 @@ fn ggml_type(format: Format) -> GgmlDType {
 
 /// Bell-shaped, with an outlier now and then, as trained weights are.
 fn weights(seed: u64, count: usize) -> Vec<f32> {
-    let weight = |bits: u64| random::bell(bits) * if bits.is_multiple_of(97) { 0.15 } else { 0.05 };
+    let weight = |bits: u64| random::normal(bits, if bits.is_multiple_of(97) { 0.15 } else { 0.05 }).next().unwrap();
     (0..count as u64).map(|index| weight(random::draw(seed, index))).collect()
 }
 
