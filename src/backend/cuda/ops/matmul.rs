@@ -44,12 +44,14 @@ pub enum Output {
     SwiGlu(Buffer<Half>),
 }
 
+type SharedKernel = Rc<Kernel<MatmulParams>>;
+
 pub struct Matmul {
     compiler: Rc<Compiler>,
     norm_eps: f32,
     /// Multiplies a product that is added to the stream.
     residual_multiplier: f32,
-    kernels: RefCell<HashMap<(MatrixShape, Tiling), Rc<Kernel<MatmulParams>>>>,
+    kernels: RefCell<HashMap<(MatrixShape, Tiling), SharedKernel>>,
 }
 
 impl Matmul {
@@ -66,7 +68,7 @@ impl Matmul {
         self.kernel(shape, tiling);
     }
 
-    fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> Rc<Kernel<MatmulParams>> {
+    fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> SharedKernel {
         let compile = || {
             let variant = variant(shape, tiling, self.compiler.target.hopper);
             Rc::new(self.compiler.kernel(&variant.define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)))

@@ -55,6 +55,9 @@ impl Card {
         );
 
         let context = CudaContext::new(ordinal).context("opening the GPU")?;
+        // Tracking would make each new stream wait for the whole card, which breaks a capture on another thread.
+        // SAFETY: it only orders the uses of cudarc's own buffers, and we make none.
+        unsafe { context.disable_event_tracking() };
         let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
         ensure!(major >= 8, "{name} has compute capability {major}.{minor}; grpo needs 8.0 (Ampere) or later");
         let target = Target {

@@ -95,12 +95,13 @@ impl Checks {
         self.record(share_of_bound(error, tolerance * norm), format!("{what}: the error's norm is {error} in {norm}"));
     }
 
-    /// For a whole pass, whose many roundings cannot be followed one by one. `tolerance` bounds the error's norm, and
-    /// each element's error as a share of the largest value.
+    /// For a whole pass, whose many roundings cannot be followed one by one. `tolerance` bounds the error's norm. One
+    /// element may be off by that share of the largest value, and by as many deviations as the worst of many is.
     pub fn close(&self, what: impl Display, actual: &[f32], expected: &[f32], tolerance: f32) {
-        let largest = largest_magnitude(expected);
+        let rms = l2_norm(expected) / (expected.len() as f32).sqrt();
+        let bound = tolerance * (largest_magnitude(expected) + INDEPENDENT_ROUNDINGS * rms);
         self.in_norm(&what, actual, expected, tolerance);
-        self.within(&what, actual, expected, |at| tolerance * (largest + expected[at].abs()));
+        self.within(&what, actual, expected, |_| bound);
     }
 
     fn record(&self, share: f32, line: String) {
@@ -145,7 +146,7 @@ impl Drop for Checks {
 
 #[test]
 #[should_panic(expected = "3 checks failed:\n\
-    one element: 1 of 10000 are off; the worst, [7], is 0.9375 for 1, at 4.000 of its bound\n\
+    one element: 1 of 10000 are off; the worst, [7], is 0.9375 for 1, at 1.600 of its bound\n\
     NaN: 1 of 2 are off; the worst, [1], is NaN for 1, at inf of its bound\n\
     sign: 1 of 1 differ")]
 fn one_wrong_element_or_nan_fails_and_every_failure_is_reported() {

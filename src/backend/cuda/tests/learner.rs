@@ -119,7 +119,9 @@ fn gradients_and_updates_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn fp16_matches_the_cpu() {
-    matches_the_cpu(&Setup { precision: Precision::Fp16, ..with(&configs()[0], Training::default()) });
+    for config in configs() {
+        matches_the_cpu(&Setup { precision: Precision::Fp16, ..with(&config, Training::default()) });
+    }
 }
 
 #[test]
