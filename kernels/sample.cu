@@ -3,26 +3,16 @@
 //
 // A NaN logit makes its chunk's sum NaN, and so the row's log-prob, greedy or not. That is how the host learns of it.
 // Comparisons with NaN fail, which leaves every choice at a default inside the vocabulary.
-#include "decode_row.cuh"
+#include "sample_row.cuh"
 
 // A block takes one chunk, and each of its threads PER_THREAD logits.
 constexpr int CHUNK = PER_THREAD * THREADS;
 constexpr int CHUNKS = div_ceil(VOCAB, CHUNK);
 static_assert(CHUNKS <= THREADS);
 
-struct SampleSettings {
-    float temperature;
-    int greedy;
-    int stop_count;
-    u32 stop_ids[MAX_STOP_IDS];
-
-    DEVICE float scale_log2() const { return LOG2_E / temperature; }
-};
-
-struct alignas(16) SampleRow {
-    u64 seed;
-    int first_draw;  // tokens sampled before this burst
-    int produced;    // tokens sampled in it
+struct StopIds {
+    int count;
+    u32 ids[MAX_STOP_IDS];
 };
 
 struct alignas(8) ChunkSoftmax {
@@ -55,16 +45,16 @@ DEVICE void load_chunk(float (&values)[PER_THREAD], const float* logits, int chu
 }
 
 struct SoftmaxChunksParams {
-    const float* logits;    // [rows, LOGITS_STRIDE]
-    const DecodeRow* rows;  // [rows]
-    const SampleSettings* settings;
-    ChunkSoftmax* chunks;  // [rows, CHUNKS]
+    const float* logits;      // [rows, LOGITS_STRIDE]
+    const DecodeRow* rows;    // [rows]
+    const SampleRow* states;  // [rows]
+    ChunkSoftmax* chunks;     // [rows, CHUNKS]
 };
 
 // Grid: [CHUNKS, rows].
 KERNEL(THREADS) softmax_chunks(const SoftmaxChunksParams p) {
     let_next_kernel_start();
-    const float scale_log2 = p.settings->scale_log2();
+    const float scale_log2 = p.states[blockIdx.y].scale_log2();
     const bool running = p.rows[blockIdx.y].running();
     await_previous_kernel();
     if (!running) return;
@@ -126,7 +116,7 @@ DEVICE int draw_token(const float (&values)[PER_THREAD], int chunk, float max_lo
 struct PickTokensParams {
     const float* logits;  // [rows, LOGITS_STRIDE]
     DecodeRow* rows;      // [rows]
-    const SampleSettings* settings;
+    const StopIds* stops;
     const ChunkSoftmax* chunks;  // [rows, CHUNKS]
     SampleRow* states;           // [rows]
     u32* tokens;                 // [rows]: what each feeds next
@@ -139,8 +129,8 @@ KERNEL(THREADS) pick_tokens(const PickTokensParams p) {
     const SampleRow state = p.states[blockIdx.x];
     // One draw gives both levels a fraction of 24 bits.
     const u64 bits = draw(state.seed, state.first_draw + state.produced);
-    const float scale_log2 = p.settings->scale_log2();
-    const bool greedy = p.settings->greedy;
+    const float scale_log2 = state.scale_log2();
+    const bool greedy = state.greedy;
     await_previous_kernel();
     if (!row.running()) return;
     const float* logits = p.logits + (u64)blockIdx.x * LOGITS_STRIDE;
@@ -165,6 +155,6 @@ KERNEL(THREADS) pick_tokens(const PickTokensParams p) {
     p.states[blockIdx.x].produced = state.produced + 1;
     p.rows[blockIdx.x].own_tokens = row.own_tokens + 1;
     p.rows[blockIdx.x].steps_left = row.steps_left - 1;
-    for (int i = 0; i < p.settings->stop_count; ++i)
-        if (p.settings->stop_ids[i] == token) p.rows[blockIdx.x].steps_left = 0;
+    for (int i = 0; i < p.stops->count; ++i)
+        if (p.stops->ids[i] == token) p.rows[blockIdx.x].steps_left = 0;
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::backend::{KvFormat, Setup};
+use crate::backend::{KvFormat, Sampling, Setup};
 use crate::console;
 use crate::data::{self, Dataset, Problem};
 use crate::error::bad_input;
@@ -114,13 +114,13 @@ impl<'r> Inputs<'r> {
 
     pub fn training_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.train, None));
-        let temperature = recipe.rollout.temperature as f32;
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, temperature }
+        let sampling = recipe.rollout.sampling();
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling }
     }
 
     pub fn evaluation_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, temperature: 0.0 }
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling: Sampling::GREEDY }
     }
 }
 

@@ -39,11 +39,12 @@ pub fn converse(engine: &mut dyn Engine) -> Conversations {
             cache: cache(index, sequence.tokens.len()),
             token: *sequence.tokens.last().unwrap_or(&last),
             steps: 1 + (index + 7 * turn) % BURST_STEPS,
+            sampling: Sampling::at(TEMPERATURE),
             seed: index as u64,
             sampled: sequence.sampled_tokens(),
         };
         let rows: Vec<_> = sequences.iter().enumerate().map(row).collect();
-        let burst = engine.decode(&rows, Sampling { temperature: TEMPERATURE, stop_ids: &[] }).unwrap();
+        let burst = engine.decode(&rows, &[]).unwrap();
         let mut appends = Vec::new();
         for (index, (sequence, sampled)) in sequences.iter_mut().zip(burst.rows).enumerate() {
             assert_eq!(sampled.len(), rows[index].steps);

@@ -61,19 +61,35 @@ pub struct Row<'a> {
     pub token: u32,
     /// The most tokens to sample, from 1 to `BURST_STEPS`. A stop id ends the row sooner.
     pub steps: usize,
+    pub sampling: Sampling,
     pub seed: u64,
     /// Tokens that the sequence has sampled so far. The next takes `random::draw(seed, sampled)`.
     pub sampled: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Sampling<'a> {
+/// How a token is chosen. Its log-prob is that in the distribution which it was drawn from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
     /// 0 is greedy, with log-probs at temperature 1.
     pub temperature: f32,
-    pub stop_ids: &'a [u32],
+    /// Keeps only so many of the likeliest tokens, at least 1, and those that tie with the last.
+    pub top_k: Option<usize>,
+    /// Of those, keeps the fewest whose share of the probability reaches this. It is above 0, and at most 1.
+    pub top_p: Option<f32>,
 }
 
-impl Sampling<'_> {
+impl Sampling {
+    pub const GREEDY: Self = Self::at(0.0);
+
+    /// From the whole distribution.
+    pub const fn at(temperature: f32) -> Self {
+        Self { temperature, top_k: None, top_p: None }
+    }
+
+    pub fn is_truncated(&self) -> bool {
+        !self.is_greedy() && (self.top_k.is_some() || self.top_p.is_some_and(|top_p| top_p < 1.0))
+    }
+
     pub fn is_greedy(&self) -> bool {
         self.temperature == 0.0
     }
@@ -106,5 +122,5 @@ pub trait Engine {
     fn append(&mut self, appends: &[Append<'_>]) -> Result<()>;
 
     /// Samples until each row has taken its steps or stopped.
-    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst>;
+    fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst>;
 }

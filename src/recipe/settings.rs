@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Setup, Training, Workload};
+use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, StoredType};
 use crate::quant::Format;
@@ -144,6 +144,11 @@ impl Default for RolloutSettings {
 }
 
 impl RolloutSettings {
+    /// Training samples from the whole distribution, as the loss assumes.
+    pub fn sampling(&self) -> Sampling {
+        Sampling::at(self.temperature as f32)
+    }
+
     /// Below 6 bits the engine strays further from the trainer than a capped importance weight can correct.
     pub fn needs_matching(&self) -> bool {
         self.weights.bits() < 6

@@ -10,7 +10,7 @@ use std::ops::AddAssign;
 
 use anyhow::Result;
 
-use crate::backend::Engine;
+use crate::backend::{Engine, Sampling};
 use crate::sequence::Sequence;
 pub use scheduler::Scheduler;
 pub use stop::StopStrings;
@@ -27,8 +27,7 @@ pub struct Request<'a> {
 #[derive(Clone, Copy)]
 pub struct Options<'a> {
     pub max_tokens: usize,
-    /// 0 is greedy.
-    pub temperature: f32,
+    pub sampling: Sampling,
     pub stop_ids: &'a [u32],
     pub stop_text: Option<StopStrings<'a>>,
 }

@@ -158,9 +158,10 @@ impl<'a> Scheduler<'a> {
 
     fn decode(&mut self) -> Result<()> {
         self.running.iter_mut().for_each(|row| row.pages.push(self.pool.take()));
-        let Options { temperature, stop_ids, .. } = *self.options;
-        let rows: Vec<Row<'_>> = self.running.iter().map(|row| row.for_engine(&self.groups[row.group])).collect();
-        let burst = self.engine.decode(&rows, Sampling { temperature, stop_ids })?;
+        let Options { sampling, stop_ids, .. } = *self.options;
+        let rows: Vec<Row<'_>> =
+            self.running.iter().map(|row| row.for_engine(&self.groups[row.group], sampling)).collect();
+        let burst = self.engine.decode(&rows, stop_ids)?;
         self.decoding.graph_replays += burst.graph_replays;
         self.decoding.eager_steps += burst.eager_steps;
         ensure!(burst.rows.len() == rows.len(), "the engine decoded {} of {} rows", burst.rows.len(), rows.len());
@@ -208,7 +209,7 @@ impl Running {
         self.stopped || self.sequence.sampled_tokens() >= self.limit
     }
 
-    fn for_engine<'a>(&'a self, group: &'a Group<'_>) -> Row<'a> {
+    fn for_engine<'a>(&'a self, group: &'a Group<'_>, sampling: Sampling) -> Row<'a> {
         let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
         Row {
             cache: KvCache {
@@ -218,6 +219,7 @@ impl Running {
             },
             token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
             steps: (self.limit - sampled).min(BURST_STEPS),
+            sampling,
             seed: group.request.seeds[self.index],
             sampled,
         }

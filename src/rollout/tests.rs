@@ -74,7 +74,7 @@ impl Engine for MockEngine {
         Ok(())
     }
 
-    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
+    fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
         assert!((1..=self.capacity.batch).contains(&rows.len()));
         assert!(rows.is_sorted_by_key(|row| row.seed), "a group's rows are not adjacent");
         self.bursts.push(rows.iter().map(|row| row.seed).collect());
@@ -86,7 +86,7 @@ impl Engine for MockEngine {
             self.check(row);
             let steps = row.sampled..row.sampled + row.steps;
             let all: Vec<_> = steps.map(|n| Sampled { token: (self.script)(row.seed, n), logprob: n as f32 }).collect();
-            all.split_inclusive(|step| sampling.stop_ids.contains(&step.token)).next().unwrap().to_vec()
+            all.split_inclusive(|step| stop_ids.contains(&step.token)).next().unwrap().to_vec()
         };
         Ok(Burst { rows: rows.iter().map(decode).collect(), graph_replays: 3, eager_steps: 1 })
     }
@@ -106,7 +106,7 @@ fn requests(prompts: &[Vec<u32>], answers: u64) -> Vec<Request<'_>> {
 }
 
 fn options(max_tokens: usize) -> Options<'static> {
-    Options { max_tokens, temperature: 1.0, stop_ids: &[STOP], stop_text: None }
+    Options { max_tokens, sampling: Sampling::at(1.0), stop_ids: &[STOP], stop_text: None }
 }
 
 fn run(engine: &mut MockEngine, requests: &[Request<'_>], options: &Options<'_>) -> Rollout {

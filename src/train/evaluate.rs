@@ -60,7 +60,7 @@ mod tests {
             Ok(())
         }
 
-        fn decode(&mut self, rows: &[Row<'_>], _: Sampling<'_>) -> Result<Burst> {
+        fn decode(&mut self, rows: &[Row<'_>], _: &[u32]) -> Result<Burst> {
             Ok(Burst { rows: vec![vec![Sampled { token: EOS, logprob: self.0 }]; rows.len()], ..Burst::default() })
         }
     }
@@ -79,7 +79,7 @@ mod tests {
                 model: &model,
                 problems: &problems,
                 rewards: &mut rewards,
-                temperature: 0.0,
+                sampling: Sampling::GREEDY,
             };
             evaluate(&mut Stopping(logprob), set, &mut |_| Ok(()))
         };

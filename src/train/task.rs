@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::batch::{Group, Sample};
-use crate::backend::Engine;
+use crate::backend::{Engine, Sampling};
 use crate::data::{self, Problem};
 use crate::model::Model;
 use crate::random::Stream;
@@ -50,8 +50,7 @@ pub struct ProblemSet<'a> {
     pub model: &'a Model,
     pub problems: &'a [Problem],
     pub rewards: &'a mut Rewards,
-    /// 0 is greedy.
-    pub temperature: f32,
+    pub sampling: Sampling,
 }
 
 impl Task for ProblemSet<'_> {
@@ -67,7 +66,7 @@ impl Task for ProblemSet<'_> {
         };
         let options = Options {
             max_tokens: self.recipe.rollout.max_tokens,
-            temperature: self.temperature,
+            sampling: self.sampling,
             stop_ids: &self.model.stop_ids,
             stop_text: StopStrings::new(&self.model.tokenizer, &self.recipe.rollout.stop),
         };

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::batch::{Group, Sample};
 use super::task::{Draw, Task, Watch};
-use crate::backend::Engine;
+use crate::backend::{Engine, Sampling};
 use crate::error::bad_input;
 use crate::files::read_text;
 use crate::random::{self, Stream};
@@ -68,14 +68,14 @@ impl Trace {
             (0..group.prompt_tokens as u64).map(|token| (random::draw(seed, token) % vocab as u64) as u32).collect()
         };
         let prompts = (0..).zip(&self.groups).map(prompt).collect();
-        Replay { trace: self, prompts, temperature: recipe.rollout.temperature as f32 }
+        Replay { trace: self, prompts, sampling: recipe.rollout.sampling() }
     }
 }
 
 struct Replay {
     trace: Trace,
     prompts: Vec<Vec<u32>>,
-    temperature: f32,
+    sampling: Sampling,
 }
 
 impl Task for Replay {
@@ -89,8 +89,8 @@ impl Task for Replay {
             seeds: draw.seeds.clone(),
             forced_lengths: Some(&self.trace.groups[draw.problem].response_tokens),
         };
-        let (max_tokens, temperature) = (self.trace.max_response_tokens, self.temperature);
-        let options = Options { max_tokens, temperature, stop_ids: &[], stop_text: None };
+        let (max_tokens, sampling) = (self.trace.max_response_tokens, self.sampling);
+        let options = Options { max_tokens, sampling, stop_ids: &[], stop_text: None };
         rollout::generate(engine, &draws.iter().map(request).collect::<Vec<_>>(), &options, watch)
     }
 

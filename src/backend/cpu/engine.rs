@@ -9,10 +9,8 @@ use super::graph::with_values;
 use super::kv::Pages;
 use super::network::{Mixer, Network};
 use super::plan::{APPEND_TOKENS, DECODE_BATCH};
-use super::softmax::Distribution;
-use crate::backend::{
-    Append, Burst, Capacity, Engine, KvCache, MemoryPlan, PAGE_TOKENS, Packed, Row, Sampled, Sampling, Setup,
-};
+use super::softmax::{Distribution, truncated};
+use crate::backend::{Append, Burst, Capacity, Engine, KvCache, MemoryPlan, PAGE_TOKENS, Packed, Row, Sampled, Setup};
 use crate::random;
 
 pub struct CpuEngine<'a> {
@@ -84,7 +82,7 @@ impl Engine for CpuEngine<'_> {
         self.feed(&packed.tokens, &caches, |_, _, attention, qkv, _| attention.attend(qkv, &context)).map(drop)
     }
 
-    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
+    fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
         let mut burst = Burst { rows: vec![Vec::new(); rows.len()], ..Burst::default() };
         // Each row that still runs, as it is before the next step, with its place in the burst.
         let mut running: Vec<(usize, Row<'_>)> = rows.iter().copied().enumerate().collect();
@@ -94,7 +92,7 @@ impl Engine for CpuEngine<'_> {
             let vocab = logits.dim(1)?;
             let sampled = with_values(&logits, |logits| {
                 let each = logits.par_chunks(vocab).zip(&running);
-                each.map(|(logits, (_, row))| sample(logits, row, sampling)).collect::<Option<Vec<_>>>()
+                each.map(|(logits, (_, row))| sample(logits, row)).collect::<Option<Vec<_>>>()
             })?;
             for ((place, row), sampled) in running.iter_mut().zip(sampled.context("the model's logits are not finite")?)
             {
@@ -104,15 +102,17 @@ impl Engine for CpuEngine<'_> {
                 row.steps -= 1;
                 row.sampled += 1;
             }
-            running.retain(|(_, row)| row.steps > 0 && !sampling.stop_ids.contains(&row.token));
+            running.retain(|(_, row)| row.steps > 0 && !stop_ids.contains(&row.token));
             burst.eager_steps += 1;
         }
         Ok(burst)
     }
 }
 
-fn sample(logits: &[f32], row: &Row<'_>, sampling: Sampling<'_>) -> Option<Sampled> {
-    let distribution = Distribution::new(logits, sampling.softmax_temperature());
+fn sample(logits: &[f32], row: &Row<'_>) -> Option<Sampled> {
+    let sampling = row.sampling;
+    let kept = sampling.is_truncated().then(|| truncated(logits, sampling));
+    let distribution = Distribution::new(kept.as_deref().unwrap_or(logits), sampling.softmax_temperature());
     let unit = random::unit(random::draw(row.seed, row.sampled as u64));
     let token = if sampling.is_greedy() { distribution.likeliest() } else { distribution.sample(unit) }?;
     Some(Sampled { token, logprob: distribution.logprob(token) })

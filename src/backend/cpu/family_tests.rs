@@ -6,7 +6,8 @@ use safetensors::SafeTensors;
 
 use super::Cpu;
 use crate::backend::{
-    Backend, Device, KvFormat, MemoryLimits, Packed, Precision, Scorer, Setup, SharedPrompt, Training, Workload,
+    Backend, Device, KvFormat, MemoryLimits, Packed, Precision, Sampling, Scorer, Setup, SharedPrompt, Training,
+    Workload,
 };
 use crate::model::{Model, fixture};
 use crate::quant::Format;
@@ -73,7 +74,7 @@ fn score(backend: &mut dyn Backend, prompt: &[u32], answers: Vec<&[u32]>) -> Vec
 
 fn greedy(backend: &mut dyn Backend, prompt: &[u32], max_tokens: usize) -> Sequence {
     let request = Request { prompt, seeds: vec![0], forced_lengths: None };
-    let options = Options { max_tokens, temperature: 0.0, stop_ids: &[], stop_text: None };
+    let options = Options { max_tokens, sampling: Sampling::GREEDY, stop_ids: &[], stop_text: None };
     let mut rollout = rollout::generate(&mut *backend.engine(), &[request], &options, &mut |_| Ok(())).unwrap();
     rollout.groups.remove(0).remove(0).sequence
 }

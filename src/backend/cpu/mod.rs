@@ -26,6 +26,8 @@ use crate::quant::Format;
 use engine::CpuEngine;
 use learner::CpuLearner;
 use network::Network;
+#[cfg(test)]
+pub use softmax::truncated;
 use state::State;
 
 pub struct Cpu;

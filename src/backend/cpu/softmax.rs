@@ -1,5 +1,7 @@
 //! The distribution that one row of logits stands for.
 
+use crate::backend::Sampling;
+
 pub struct Distribution<'a> {
     logits: &'a [f32],
     temperature: f32,
@@ -49,4 +51,38 @@ impl<'a> Distribution<'a> {
         d_logits.iter_mut().zip(&self.masses).for_each(|(d_logit, mass)| *d_logit = per_mass * mass);
         d_logits[token as usize] += scale;
     }
+}
+
+/// Minus infinity in place of the logits that top-k and top-p leave out. A NaN stays.
+pub fn truncated(logits: &[f32], sampling: Sampling) -> Vec<f32> {
+    let from = |cutoff: f32, logits: &[f32]| -> Vec<f32> {
+        logits.iter().map(|&logit| if logit < cutoff { f32::NEG_INFINITY } else { logit }).collect()
+    };
+    let mut sorted = logits.to_vec();
+    sorted.sort_unstable_by(|left, right| right.total_cmp(left));
+    let last_of_top_k = sampling.top_k.unwrap_or(usize::MAX).min(sorted.len()) - 1;
+    let top_k = from(sorted[last_of_top_k], &sorted);
+
+    let Distribution { masses, total, .. } = Distribution::new(&top_k, sampling.temperature);
+    let (wanted, mut sum) = (f64::from(sampling.top_p.unwrap_or(1.0)) * total, 0.0);
+    let reaches = |&mass: &f32| {
+        sum += f64::from(mass);
+        sum >= wanted
+    };
+    from(sorted[masses.iter().position(reaches).unwrap_or(last_of_top_k)], logits)
+}
+
+#[test]
+fn top_p_is_a_share_of_what_top_k_leaves() {
+    let logits = [0.1_f32, 0.4, 0.05, 0.25, 0.1, 0.1].map(|probability| 2.0 * probability.ln());
+    let kept = |top_k, top_p| -> Vec<usize> {
+        let logits = truncated(&logits, Sampling { temperature: 2.0, top_k, top_p });
+        (0..logits.len()).filter(|&token| logits[token].is_finite()).collect()
+    };
+    assert_eq!(kept(Some(2), None), [1, 3]);
+    assert_eq!(kept(Some(3), None), [0, 1, 3, 4, 5], "ties stay together");
+    assert_eq!(kept(Some(99), Some(1.0)), [0, 1, 2, 3, 4, 5]);
+    assert_eq!(kept(None, Some(0.6)), [1, 3]);
+    assert_eq!(kept(Some(2), Some(0.6)), [1]);
+    assert_eq!(kept(None, Some(1e-9)), [1]);
 }

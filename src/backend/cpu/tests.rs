@@ -3,8 +3,8 @@ use tempfile::TempDir;
 
 use super::{Cpu, plan};
 use crate::backend::{
-    AdamStep, Backend, Device, KvFormat, Lora, MemoryLimits, MemoryPlan, Packed, Precision, Scorer, Scores, Setup,
-    SharedPrompt, StatePart, Training, Workload, contract,
+    AdamStep, Backend, Device, KvFormat, Lora, MemoryLimits, MemoryPlan, Packed, Precision, Sampling, Scorer, Scores,
+    Setup, SharedPrompt, StatePart, Training, Workload, contract,
 };
 use crate::error::BadInput;
 use crate::model::{Config, Model, Stored, StoredType, TensorSpec, WeightSource};
@@ -125,7 +125,7 @@ fn roll_out(backend: &mut dyn Backend, temperature: f32) -> Vec<Vec<Answer>> {
         seeds: vec![2 * group, 2 * group + 1],
         forced_lengths: None,
     });
-    let options = Options { max_tokens: 35, temperature, stop_ids: &[EOS], stop_text: None };
+    let options = Options { max_tokens: 35, sampling: Sampling::at(temperature), stop_ids: &[EOS], stop_text: None };
     rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap().groups
 }
 
@@ -178,7 +178,7 @@ fn samples_and_entropy_follow_the_distribution() {
     assert!((logprobs.iter().map(|logprob| -logprob * logprob.exp()).sum::<f32>() - entropies[0]).abs() < 1e-4);
 
     let request = [Request { prompt: &[9], seeds: (0..SAMPLES).collect(), forced_lengths: None }];
-    let options = Options { max_tokens: 1, temperature: 0.7, stop_ids: &[], stop_text: None };
+    let options = Options { max_tokens: 1, sampling: Sampling::at(0.7), stop_ids: &[], stop_text: None };
     let answers =
         rollout::generate(&mut *backend.engine(), &request, &options, &mut |_| Ok(())).unwrap().groups.remove(0);
     for (token, logprob) in (0..).zip(logprobs) {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::CudaEngine;
 use crate::backend::cuda::ops::Attended;
 use crate::backend::cuda::tiles::Tiles;
-use crate::backend::{Append, PAGE_TOKENS, Packed, Row};
+use crate::backend::{Append, PAGE_TOKENS, Packed, Row, Sampling};
 
 impl CudaEngine<'_> {
     /// With nothing cached, all tokens go through the layers at once, and attend to each other by flash attention.
@@ -41,7 +41,14 @@ impl CudaEngine<'_> {
             for step in 0..appends.iter().map(|append| append.tokens.len()).max().unwrap_or(0) {
                 let rows = appends.iter().filter_map(|append| {
                     let token = *append.tokens.get(step)?;
-                    Some(Row { cache: append.cache.advanced(step), token, steps: 1, seed: 0, sampled: 0 })
+                    Some(Row {
+                        cache: append.cache.advanced(step),
+                        token,
+                        steps: 1,
+                        sampling: Sampling::GREEDY,
+                        seed: 0,
+                        sampled: 0,
+                    })
                 });
                 self.feed(self.upload_rows(&rows.collect::<Vec<_>>())?)?;
             }

@@ -4,37 +4,41 @@ use anyhow::Result;
 
 use super::{CudaEngine, GraphShape, bucket};
 use crate::backend::cuda::ops::{DecodeBatch, DecodeRow};
-use crate::backend::{Burst, Row, Sampling};
+use crate::backend::{Burst, Row};
 
 impl CudaEngine<'_> {
-    pub(super) fn burst(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
+    pub(super) fn burst(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
         let (gpu, sample) = (&self.context.gpu, self.parts.buffers.decode.sample);
         let batch = self.upload_rows(rows)?;
         let logits_divisor = self.network.config.multipliers.logits_divisor;
-        sample.start_burst(gpu, rows.iter().map(|row| (row.seed, row.sampled)), sampling, logits_divisor)?;
+        sample.start_burst(gpu, rows, stop_ids, logits_divisor)?;
         let steps = rows.iter().map(|row| row.steps).max().unwrap_or(0);
+        let truncates = rows.iter().any(|row| row.sampling.is_truncated());
         let mut burst = Burst::default();
         if rows.len() <= self.parts.max_graph_batch {
-            let shape = GraphShape { bucket: batch.rows.len(), shares_prefixes: batch.cascades.is_some() };
+            let shape = GraphShape { bucket: batch.rows.len(), shares_prefixes: batch.cascades.is_some(), truncates };
             if !self.parts.graphs.contains_key(&shape) {
-                let graph = gpu.capture(|| self.step(batch))?;
+                let graph = gpu.capture(|| self.step(batch, truncates))?;
                 self.parts.graphs.insert(shape, graph);
             }
             (0..steps).try_for_each(|_| gpu.replay(&self.parts.graphs[&shape]))?;
             burst.graph_replays = steps;
         } else {
-            (0..steps).try_for_each(|_| self.step(batch))?;
+            (0..steps).try_for_each(|_| self.step(batch, truncates))?;
             burst.eager_steps = steps;
         }
         burst.rows = sample.read_burst(gpu, rows.len())?;
         Ok(burst)
     }
 
-    fn step(&self, batch: DecodeBatch) -> Result<()> {
-        let buffers = &self.parts.buffers.decode;
+    fn step(&self, batch: DecodeBatch, truncates: bool) -> Result<()> {
+        let (gpu, buffers) = (&self.context.gpu, &self.parts.buffers.decode);
         self.feed(batch)?;
         self.run_head(batch.rows.len())?;
-        self.parts.sample.run(&self.context.gpu, buffers.logits, batch.rows, buffers.sample)
+        if truncates {
+            self.parts.sample.truncate(gpu, buffers.logits, batch.rows, buffers.sample)?;
+        }
+        self.parts.sample.run(gpu, buffers.logits, batch.rows, buffers.sample)
     }
 
     /// Runs the layers over each row's newest token.

@@ -15,7 +15,7 @@ use super::Context;
 use super::network::Network;
 use super::ops::{DecodeAttention, Embed, Matmul, Sample};
 use super::runtime::{Compiler, Graph};
-use crate::backend::{Append, Burst, Capacity, Engine, Row, Sampling, Setup};
+use crate::backend::{Append, Burst, Capacity, Engine, Row, Setup};
 use crate::model::Key;
 
 /// What the engine keeps from turn to turn.
@@ -35,6 +35,8 @@ pub struct EngineParts {
 struct GraphShape {
     bucket: usize,
     shares_prefixes: bool,
+    /// Some row has a top-k or a top-p.
+    truncates: bool,
 }
 
 pub struct CudaEngine<'a> {
@@ -88,7 +90,7 @@ impl Engine for CudaEngine<'_> {
         self.feed_one_by_one(&continuing)
     }
 
-    fn decode(&mut self, rows: &[Row<'_>], sampling: Sampling<'_>) -> Result<Burst> {
-        self.burst(rows, sampling)
+    fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
+        self.burst(rows, stop_ids)
     }
 }

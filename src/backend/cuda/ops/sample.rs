@@ -2,25 +2,30 @@ use anyhow::{Result, ensure};
 
 use super::{DecodeRow, logits_stride};
 use crate::backend::cuda::runtime::{Buffer, Carver, Compiler, Gpu, Grid, Kernel, Variant, device_struct, kernels};
-use crate::backend::{BURST_STEPS, Sampled, Sampling};
+use crate::backend::{BURST_STEPS, Row, Sampled};
 
 kernels! {
     "sample.cu";
     softmax_chunks(SoftmaxChunksParams {
         logits: Buffer<f32>,
         rows: Buffer<DecodeRow>,
-        settings: Buffer<SampleSettings>,
+        states: Buffer<SampleRow>,
         chunks: Buffer<ChunkSoftmax>,
     });
     pick_tokens(PickTokensParams {
         logits: Buffer<f32>,
         rows: Buffer<DecodeRow>,
-        settings: Buffer<SampleSettings>,
+        stops: Buffer<StopIds>,
         chunks: Buffer<ChunkSoftmax>,
         states: Buffer<SampleRow>,
         tokens: Buffer<u32>,
         sampled: Buffer<SampledToken>,
     });
+}
+
+kernels! {
+    "top_k_top_p.cu";
+    top_k_top_p(TopKTopPParams { logits: Buffer<f32>, rows: Buffer<DecodeRow>, states: Buffer<SampleRow> });
 }
 
 const THREADS: usize = 256;
@@ -30,11 +35,9 @@ const CHUNK: usize = PER_THREAD * THREADS;
 const MAX_STOP_IDS: usize = 64;
 
 device_struct! {
-    struct SampleSettings {
-        temperature: f32,
-        greedy: u32,
-        stop_count: u32,
-        stop_ids: [u32; MAX_STOP_IDS],
+    struct StopIds {
+        count: u32,
+        ids: [u32; MAX_STOP_IDS],
     }
 }
 
@@ -43,6 +46,10 @@ device_struct! {
         seed: u64,
         first_draw: u32,
         produced: u32,
+        temperature: f32,
+        greedy: u32,
+        top_k: u32,
+        top_p: f32,
     }
 }
 
@@ -66,7 +73,7 @@ pub struct SampleBuffers {
     pub tokens: Buffer<u32>,
     /// `[rows]`
     states: Buffer<SampleRow>,
-    settings: Buffer<SampleSettings>,
+    stops: Buffer<StopIds>,
     /// `[rows, chunks]`
     chunks: Buffer<ChunkSoftmax>,
     /// `[rows, BURST_STEPS]`
@@ -78,32 +85,28 @@ impl SampleBuffers {
         Self {
             tokens: carver.take(rows),
             states: carver.take(rows),
-            settings: carver.take(1),
+            stops: carver.take(1),
             chunks: carver.take(rows * vocab.div_ceil(CHUNK)),
             sampled: carver.take(rows * BURST_STEPS),
         }
     }
 
-    /// `rows` has each row's seed, and how many tokens it has sampled before.
-    pub fn start_burst(
-        &self,
-        gpu: &Gpu,
-        rows: impl Iterator<Item = (u64, usize)>,
-        sampling: Sampling<'_>,
-        logits_divisor: f32,
-    ) -> Result<()> {
-        let stops = sampling.stop_ids.len();
-        ensure!(stops <= MAX_STOP_IDS, "the model has {stops} stop tokens; the GPU engine takes {MAX_STOP_IDS}");
-        let states = rows.map(|(seed, sampled)| SampleRow { seed, first_draw: sampled as u32, produced: 0 });
-        gpu.upload(&states.collect::<Vec<_>>(), self.states)?;
-        let mut settings = SampleSettings {
+    pub fn start_burst(&self, gpu: &Gpu, rows: &[Row<'_>], stop_ids: &[u32], logits_divisor: f32) -> Result<()> {
+        let count = stop_ids.len();
+        ensure!(count <= MAX_STOP_IDS, "the model has {count} stop tokens; the GPU engine takes {MAX_STOP_IDS}");
+        let state = |&Row { seed, sampled, sampling, .. }: &Row<'_>| SampleRow {
+            seed,
+            first_draw: sampled as u32,
+            produced: 0,
             temperature: sampling.softmax_temperature() * logits_divisor,
             greedy: sampling.is_greedy().into(),
-            stop_count: stops as u32,
-            stop_ids: [0; MAX_STOP_IDS],
+            top_k: sampling.top_k.filter(|_| sampling.is_truncated()).map_or(0, |k| k.min(i32::MAX as usize) as u32),
+            top_p: sampling.top_p.filter(|_| sampling.is_truncated()).unwrap_or(1.0),
         };
-        settings.stop_ids[..stops].copy_from_slice(sampling.stop_ids);
-        gpu.upload(&[settings], self.settings).map(drop)
+        gpu.upload(&rows.iter().map(state).collect::<Vec<_>>(), self.states)?;
+        let mut stops = StopIds { count: count as u32, ids: [0; MAX_STOP_IDS] };
+        stops.ids[..count].copy_from_slice(stop_ids);
+        gpu.upload(&[stops], self.stops).map(drop)
     }
 
     /// What the first `rows` rows have sampled since `start_burst`. A row whose logits held a NaN has a NaN log-prob.
@@ -117,6 +120,7 @@ impl SampleBuffers {
 }
 
 pub struct Sample {
+    top_k_top_p: Kernel<TopKTopPParams>,
     softmax_chunks: Kernel<SoftmaxChunksParams>,
     pick_tokens: Kernel<PickTokensParams>,
     vocab: usize,
@@ -124,24 +128,42 @@ pub struct Sample {
 
 impl Sample {
     pub fn new(compiler: &Compiler, vocab: usize) -> Self {
-        let variant = Variant::new(THREADS)
+        let over_logits =
+            |threads| Variant::new(threads).define("VOCAB", vocab).define("LOGITS_STRIDE", logits_stride(vocab));
+        let variant = over_logits(THREADS)
             .define("PER_THREAD", PER_THREAD)
-            .define("VOCAB", vocab)
-            .define("LOGITS_STRIDE", logits_stride(vocab))
             .define("MAX_STOP_IDS", MAX_STOP_IDS)
             .define("BURST", BURST_STEPS);
-        Self { softmax_chunks: compiler.kernel(&variant), pick_tokens: compiler.kernel(&variant), vocab }
+        Self {
+            softmax_chunks: compiler.kernel(&variant),
+            pick_tokens: compiler.kernel(&variant),
+            top_k_top_p: compiler.kernel(&over_logits(1024)),
+            vocab,
+        }
+    }
+
+    /// Masks the logits that a row's top-k and top-p leave out.
+    pub fn truncate(
+        &self,
+        gpu: &Gpu,
+        logits: Buffer<f32>,
+        rows: Buffer<DecodeRow>,
+        buffers: SampleBuffers,
+    ) -> Result<()> {
+        let logits = logits.first(rows.len() * logits_stride(self.vocab));
+        let params = TopKTopPParams { logits, rows, states: buffers.states };
+        self.top_k_top_p.launch(gpu, Grid::line(rows.len()).dependent(), params)
     }
 
     /// Gives each running row its next token.
     pub fn run(&self, gpu: &Gpu, logits: Buffer<f32>, rows: Buffer<DecodeRow>, buffers: SampleBuffers) -> Result<()> {
         let (count, chunks_per_row) = (rows.len(), self.vocab.div_ceil(CHUNK));
         let logits = logits.first(count * logits_stride(self.vocab));
-        let SampleBuffers { tokens, states, settings, chunks, sampled } = buffers;
+        let SampleBuffers { tokens, states, stops, chunks, sampled } = buffers;
         let chunks = chunks.first(count * chunks_per_row);
-        let params = SoftmaxChunksParams { logits, rows, settings, chunks };
+        let params = SoftmaxChunksParams { logits, rows, states, chunks };
         self.softmax_chunks.launch(gpu, Grid::new([chunks_per_row, count, 1]).dependent(), params)?;
-        let params = PickTokensParams { logits, rows, settings, chunks, states, tokens, sampled };
+        let params = PickTokensParams { logits, rows, stops, chunks, states, tokens, sampled };
         self.pick_tokens.launch(gpu, Grid::line(count).dependent(), params)
     }
 }

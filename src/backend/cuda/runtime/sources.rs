@@ -38,9 +38,11 @@ pub const FILES: &[(&str, &str)] = embed![
     "rms_norm.cu",
     "rope.cu",
     "sample.cu",
+    "sample_row.cuh",
     "store_prefix.cu",
     "sum_rows.cu",
     "swiglu.cu",
+    "top_k_top_p.cu",
     "warpgroup.cuh",
     "weight_tiles.cuh",
 ];

@@ -1,8 +1,7 @@
-//! Rollouts: their log-probs against the CPU's for the same tokens, and how tokens are chosen.
+//! Rollouts: their log-probs against the CPU's for the same tokens.
 
 use anyhow::Result;
 
-use super::super::ops::{DecodeRow, Sample, SampleBuffers, logits_stride};
 use super::*;
 use crate::backend::{Packed, Sampling, Scorer, SharedPrompt, contract};
 use crate::model::{Heads, Stored, TensorKind, TensorSpec};
@@ -21,7 +20,7 @@ fn roll_out(backend: &mut dyn Backend, answers: usize) -> Rollout {
         forced_lengths: None,
     };
     let requests: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().map(request).collect();
-    let options = Options { max_tokens: 70, temperature: 0.8, stop_ids: &[2, 3, 4, 5], stop_text: None };
+    let options = Options { max_tokens: 70, sampling: Sampling::at(0.8), stop_ids: &[2, 3, 4, 5], stop_text: None };
     rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap()
 }
 
@@ -166,42 +165,5 @@ fn graphs_and_eager_decoding_give_the_same_bits() {
         assert!(
             answers().all(|answer| answer.sequence.tokens.iter().rev().skip(1).all(|token| !(2..=5).contains(token)))
         );
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn tokens_follow_the_softmax() {
-    const VOCAB: usize = 9001;
-    const ROWS: usize = 512;
-    // In all three chunks of the vocabulary. The padding after the last token must never be chosen.
-    let likely = [(0, 0.1f32), (1030, 0.15), (4095, 0.05), (4096, 0.4), (9000, 0.3)];
-    let mut logits = [vec![-60.0; VOCAB], vec![9.0; logits_stride(VOCAB) - VOCAB]].concat();
-    likely.iter().for_each(|&(token, share)| logits[token] = 2.0 * share.ln());
-    for rig in Rig::each() {
-        let (sample, logits) = (Sample::new(&rig.compiler, VOCAB), rig.put(&logits.repeat(ROWS)));
-        let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, ROWS, VOCAB)).unwrap();
-        let draw = |temperature| {
-            let rows = rig.put(&[DecodeRow { steps_left: 16, ..DecodeRow::default() }; ROWS]);
-            let seeds = (0..ROWS as u64).map(|row| (random::draw(1, row), 0));
-            buffers.start_burst(&rig.gpu, seeds, Sampling { temperature, stop_ids: &[] }, 1.0).unwrap();
-            for _ in 0..16 {
-                rig.gpu.synchronize().unwrap();
-                sample.run(&rig.gpu, logits, rows, buffers).unwrap();
-            }
-            buffers.read_burst(&rig.gpu, ROWS).unwrap().concat()
-        };
-        assert!(draw(0.0).iter().all(|sampled| sampled.token == 4096));
-        let drawn = draw(2.0);
-        for (token, share) in likely {
-            let hits: Vec<_> = drawn.iter().filter(|sampled| sampled.token as usize == token).collect();
-            let expected = share * drawn.len() as f32;
-            assert!(
-                (hits.len() as f32 - expected).abs() < 4.5 * expected.sqrt(),
-                "token {token}: {} for {expected}",
-                hits.len()
-            );
-            assert!(hits.iter().all(|sampled| (sampled.logprob - share.ln()).abs() < 1e-4));
-        }
     }
 }
