@@ -3,20 +3,17 @@
 // Rows are packed without padding into segments: prefixes and answers. A row attends to its own segment up to itself,
 // and an answer also to all of its prefix. The host cuts each segment into tiles of TILE rows, one for each block.
 //
-//   qkv     [rows, HEADS + 2 KV_HEADS, HEAD_DIM]: a row's queries, then its keys, then its values
+//   qkv     [rows, QKV_WIDTH], as in heads.cuh
 //   a tile  [TILE, HEAD_DIM] halves of one head, in shared memory as warpgroup.cuh lays them out
 //
 // Scores are scaled to powers of two, so that the softmax needs only exp2. Offsets of rows are 64-bit, as a buffer of a
 // long micro-batch may pass 2^31 elements.
 #pragma once
+#include "heads.cuh"
 #include "warpgroup.cuh"
 
 static_assert(TILE == 64, "a tile is one warpgroup's product");
 constexpr int TILE_BYTES = TILE * HEAD_DIM * sizeof(half);
-constexpr int GROUP_HEADS = HEADS / KV_HEADS;
-constexpr int Q_WIDTH = HEADS * HEAD_DIM;
-constexpr int KV_WIDTH = KV_HEADS * HEAD_DIM;
-constexpr int QKV_WIDTH = Q_WIDTH + 2 * KV_WIDTH;
 
 // Up to TILE rows that one step of a block's loop visits.
 struct Span {

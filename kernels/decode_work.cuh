@@ -24,7 +24,6 @@ struct DecodeAttentionParams {
 };
 
 constexpr int WARPS = THREADS / 32;
-constexpr int GROUP_HEADS = HEADS / KV_HEADS;
 // The N side of an mma holds MAX_SLOTS queries. A larger group of heads takes several blocks.
 static_assert(MAX_SLOTS == 8);
 constexpr int BLOCKS_PER_KV_HEAD = div_ceil(GROUP_HEADS, MAX_SLOTS);

@@ -5,12 +5,11 @@
 //   cos_sin        [positions, 2, HEAD_DIM]: for the queries and then the keys, the cosines and then the sines
 //   norms_or_bias  with QK_NORM [2, HEAD_DIM], the q and k norms' weights; with QKV_BIAS [QKV_HEADS, HEAD_DIM]
 #pragma once
+#include "heads.cuh"
 #include "prelude.cuh"
 
 static_assert(LANE_CHANNELS == 2 * 8);
 constexpr int HEAD_LANES = HEAD_DIM / LANE_CHANNELS;
-constexpr int QKV_HEADS = HEADS + 2 * KV_HEADS;
-constexpr int QKV_WIDTH = QKV_HEADS * HEAD_DIM;
 
 // Of a lane's 8 in one side, or half, of the head.
 DEVICE int first_channel(int side) { return side * (HEAD_DIM / 2) + threadIdx.x % HEAD_LANES * 8; }

@@ -1,26 +1,18 @@
-//! Adds given tokens to their sequences' caches.
+//! Adds given tokens to their sequences' caches. They all go through the layers at once.
 
 use anyhow::Result;
 
 use super::CudaEngine;
-use crate::backend::cuda::ops::Attended;
+use super::layers::Attend;
+use crate::backend::cuda::ops::{Attended, PagedRows};
 use crate::backend::cuda::tiles::Tiles;
-use crate::backend::{Append, PAGE_TOKENS, Packed, Row, Sampling};
+use crate::backend::{Append, PAGE_TOKENS, Packed};
 
 impl CudaEngine<'_> {
-    /// With nothing cached, all tokens go through the layers at once, and attend to each other by flash attention.
-    pub(super) fn prefill(&self, appends: &[&Append<'_>]) -> Result<()> {
-        if appends.is_empty() {
-            return Ok(());
-        }
-        let (gpu, kernels, buffers) = (&self.context.gpu, &self.network.kernels, &self.parts.buffers);
+    /// With nothing cached, the tokens attend to each other, and need not read pages.
+    pub(super) fn prefill(&self, appends: &[Append<'_>]) -> Result<()> {
+        let (gpu, buffers) = (&self.context.gpu, &self.parts.buffers);
         let packed = Packed::of_prefixes(appends.iter().map(|append| append.tokens));
-        let slots = appends.iter().flat_map(|append| {
-            let of_page = |page: &u32| page * PAGE_TOKENS as u32..(page + 1) * PAGE_TOKENS as u32;
-            append.cache.own.pages.iter().flat_map(of_page).take(append.tokens.len())
-        });
-        let slots = gpu.upload(&slots.collect::<Vec<_>>(), buffers.prefill.slots)?;
-        let positions = gpu.upload(&packed.positions, buffers.prefill.positions)?;
         let attended = Attended {
             rows: packed.rows(),
             query_tiles: gpu.upload(&Tiles::new(&packed.segments).queries, buffers.prefill.tiles)?,
@@ -28,31 +20,34 @@ impl CudaEngine<'_> {
             output: buffers.attended,
             lse: buffers.prefill.lse,
         };
-        self.run_layers(gpu.upload(&packed.tokens, buffers.prefill.tokens)?, &|layer| {
-            kernels.rope.forward(gpu, buffers.projected, positions, layer.rotation, attended.qkv)?;
-            self.parts.paged.store_prefix(gpu, attended.qkv, slots, layer)?;
-            kernels.attention.forward(gpu, attended)
+        self.feed_given(appends, &|_| self.network.kernels.attention.forward(gpu, attended))
+    }
+
+    /// For at most a batch of sequences, whose page tables take the place of the decoding rows'.
+    pub(super) fn paged_prefill(&self, appends: &[Append<'_>]) -> Result<()> {
+        let (gpu, buffers) = (&self.context.gpu, &self.parts.buffers);
+        let rows = PagedRows::upload(gpu, appends, buffers.prefill.paged_tiles, buffers.decode.batch.tables)?;
+        self.feed_given(appends, &|layer| {
+            self.parts.paged_prefill.attend(gpu, buffers.prefill.qkv, rows, layer, buffers.attended)
         })
     }
 
-    /// Only decode attention reads pages, so tokens that follow cached ones take a decode step each, with no head.
-    pub(super) fn feed_one_by_one(&self, appends: &[&Append<'_>]) -> Result<()> {
-        for appends in appends.chunks(self.parts.buffers.capacity.batch) {
-            for step in 0..appends.iter().map(|append| append.tokens.len()).max().unwrap_or(0) {
-                let rows = appends.iter().filter_map(|append| {
-                    let token = *append.tokens.get(step)?;
-                    Some(Row {
-                        cache: append.cache.advanced(step),
-                        token,
-                        steps: 1,
-                        sampling: Sampling::GREEDY,
-                        seed: 0,
-                        sampled: 0,
-                    })
-                });
-                self.feed(self.upload_rows(&rows.collect::<Vec<_>>())?)?;
-            }
+    /// `attend` finds the rotated rows in `PrefillBuffers::qkv`, and their keys and values in the pages too.
+    fn feed_given(&self, appends: &[Append<'_>], attend: Attend<'_>) -> Result<()> {
+        let (mut tokens, mut positions, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        for &Append { cache, tokens: given } in appends {
+            let slot =
+                |own: usize| cache.own.pages[own / PAGE_TOKENS] * PAGE_TOKENS as u32 + (own % PAGE_TOKENS) as u32;
+            tokens.extend_from_slice(given);
+            positions.extend((cache.tokens() as u32..).take(given.len()));
+            slots.extend((cache.own.tokens..).take(given.len()).map(slot));
         }
-        Ok(())
+        let (gpu, buffers, room) = (&self.context.gpu, &self.parts.buffers, &self.parts.buffers.prefill);
+        let (positions, slots) = (gpu.upload(&positions, room.positions)?, gpu.upload(&slots, room.slots)?);
+        self.run_layers(gpu.upload(&tokens, room.tokens)?, &|layer| {
+            self.network.kernels.rope.forward(gpu, buffers.projected, positions, layer.rotation, room.qkv)?;
+            self.parts.store_kv.run(gpu, room.qkv, slots, layer)?;
+            attend(layer)
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! What the engine keeps in the arena during a rollout.
 
 use crate::backend::cuda::ops::{
-    AttentionTile, Cascades, DecodeBatch, FoldedStream, SampleBuffers, layer_page_bytes, logits_stride,
+    AttentionTile, Cascades, DecodeBatch, FoldedStream, PagedTile, SampleBuffers, layer_page_bytes, logits_stride,
 };
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{Capacity, PAGE_TOKENS, Setup};
@@ -66,6 +66,7 @@ pub struct PrefillBuffers {
     /// Each row's place in the KV pool, as `PAGE_TOKENS * page + token`.
     pub slots: Buffer<u32>,
     pub tiles: Buffer<AttentionTile>,
+    pub paged_tiles: Buffer<PagedTile>,
     /// `[rows, qkv_width]`, after RoPE.
     pub qkv: Buffer<Half>,
     /// `[query heads, rows]`
@@ -103,6 +104,7 @@ impl EngineBuffers {
                 positions: carver.take(rows),
                 slots: carver.take(rows),
                 tiles: carver.take(rows),
+                paged_tiles: carver.take(rows),
                 qkv: carver.take(rows * heads.qkv_width()),
                 lse: carver.take(rows * heads.query),
             },

@@ -42,15 +42,22 @@ impl CudaEngine<'_> {
     }
 
     /// Runs the layers over each row's newest token.
-    pub(super) fn feed(&self, batch: DecodeBatch) -> Result<()> {
+    fn feed(&self, batch: DecodeBatch) -> Result<()> {
         let (context, buffers) = (self.context, &self.parts.buffers);
         self.run_layers(buffers.decode.sample.tokens.first(batch.rows.len()), &|layer| {
-            self.parts.paged.attend(&context.gpu, buffers.projected, batch, layer, buffers.attended, context.workspace)
+            self.parts.decode_attention.attend(
+                &context.gpu,
+                buffers.projected,
+                batch,
+                layer,
+                buffers.attended,
+                context.workspace,
+            )
         })
     }
 
     /// Pads the batch to its bucket with rows that do not run.
-    pub(super) fn upload_rows(&self, rows: &[Row<'_>]) -> Result<DecodeBatch> {
+    fn upload_rows(&self, rows: &[Row<'_>]) -> Result<DecodeBatch> {
         let (gpu, buffers, padded) = (&self.context.gpu, &self.parts.buffers.decode, bucket(rows.len()));
         let (mut states, mut tokens, mut tables) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows {
@@ -68,7 +75,7 @@ impl CudaEngine<'_> {
         tokens.resize(padded, 0);
         gpu.upload(&tables, buffers.batch.tables)?;
         gpu.upload(&tokens, buffers.sample.tokens)?;
-        let cascades = match buffers.batch.cascades.filter(|_| self.parts.paged.suits_cascades(padded)) {
+        let cascades = match buffers.batch.cascades.filter(|_| self.parts.decode_attention.suits_cascades(padded)) {
             Some(cascades) => {
                 let prefixes: Vec<_> = rows.iter().map(|row| row.cache.prefix).collect();
                 cascades.form(gpu, self.network.config.heads(), &prefixes, padded)?

@@ -14,7 +14,7 @@ use crate::quant::Format;
 const LARGEST_OWN_HEAD_BATCH: usize = 128;
 
 /// Takes `EngineBuffers::projected` to `attended`, and caches the new keys and values.
-type Attend<'a> = &'a dyn Fn(PagedLayer) -> Result<()>;
+pub(super) type Attend<'a> = &'a dyn Fn(PagedLayer) -> Result<()>;
 
 impl CudaEngine<'_> {
     pub(super) fn run_layers(&self, tokens: Buffer<u32>, attend: Attend<'_>) -> Result<()> {

@@ -13,7 +13,7 @@ use anyhow::Result;
 pub use self::buffers::{EngineBuffers, bucket, capacity, pages_per_row};
 use super::Context;
 use super::network::Network;
-use super::ops::{DecodeAttention, Embed, Matmul, Sample};
+use super::ops::{DecodeAttention, Embed, Matmul, PagedPrefill, Sample, StoreKv};
 use super::runtime::{Compiler, Graph};
 use crate::backend::{Append, Burst, Capacity, Engine, Row, Setup};
 use crate::model::Key;
@@ -23,7 +23,9 @@ pub struct EngineParts {
     buffers: EngineBuffers,
     embed: Embed,
     matmul: Matmul,
-    paged: DecodeAttention,
+    store_kv: StoreKv,
+    decode_attention: DecodeAttention,
+    paged_prefill: PagedPrefill,
     sample: Sample,
     /// Larger batches decode eagerly.
     max_graph_batch: usize,
@@ -56,7 +58,9 @@ impl EngineParts {
                 weights.matrix(Key::EMBEDDING).shape.format,
                 config.multipliers.embedding,
             ),
-            paged: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
+            store_kv: StoreKv::new(compiler, config.heads(), setup.kv),
+            paged_prefill: PagedPrefill::new(compiler, config.heads(), setup.kv),
+            decode_attention: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
             sample: Sample::new(compiler, config.vocab),
             matmul: Matmul::new(compiler, config.norm_eps, config.multipliers.residual),
             max_graph_batch: setup.max_graph_batch,
@@ -85,9 +89,12 @@ impl Engine for CudaEngine<'_> {
     }
 
     fn append(&mut self, appends: &[Append<'_>]) -> Result<()> {
-        let (fresh, continuing): (Vec<_>, Vec<_>) = appends.iter().partition(|append| append.cache.tokens() == 0);
-        self.prefill(&fresh)?;
-        self.feed_one_by_one(&continuing)
+        let (fresh, continuing): (Vec<Append<'_>>, Vec<_>) =
+            appends.iter().partition(|append| append.cache.tokens() == 0);
+        if !fresh.is_empty() {
+            self.prefill(&fresh)?;
+        }
+        continuing.chunks(self.capacity().batch).try_for_each(|appends| self.paged_prefill(appends))
     }
 
     fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {

@@ -69,34 +69,44 @@ pub struct Attended {
     pub lse: Buffer<f32>,
 }
 
+fn tile_bytes(heads: Heads) -> usize {
+    AttentionTile::ROWS * heads.dim * size_of::<Half>()
+}
+
+/// Shared memory has two stages of two tiles, and then what a block keeps throughout.
+fn variant(heads: Heads, warpgroups: usize, kept_bytes: usize) -> Variant {
+    const STAGED_TILES: usize = 4;
+    Variant::new(warpgroups * WARPGROUP_THREADS)
+        .shared_bytes(STAGED_TILES * tile_bytes(heads) + kept_bytes)
+        .define("TILE", AttentionTile::ROWS)
+        .define("SLAB_WIDTH", SLAB_WIDTH)
+}
+
+/// Query heads that one forward block serves from one copy of their keys.
+pub(super) fn forward_block_heads(heads: Heads) -> usize {
+    if heads.group().is_multiple_of(2) { 2 } else { 1 }
+}
+
+/// For the kernels of flash_forward.cuh.
+pub(super) fn forward_variant(heads: Heads) -> Variant {
+    variant(heads, forward_block_heads(heads), forward_block_heads(heads) * tile_bytes(heads))
+}
+
 pub struct Attention {
     forward: Kernel<AttentionForwardParams>,
     backward_dq: Kernel<AttentionDqParams>,
     backward_dk_dv: Kernel<AttentionDkDvParams>,
-    /// Query heads that one forward block serves from one copy of their keys.
-    block_heads: usize,
     heads: Heads,
 }
 
 impl Attention {
     pub fn new(compiler: &Compiler, heads: Heads) -> Self {
-        // Shared memory has two stages of two tiles, and then what a block keeps throughout.
-        const STAGED_TILES: usize = 4;
         const STAGED_STATISTICS_BYTES: usize = 4 * AttentionTile::ROWS * size_of::<f32>();
-        let tile_bytes = AttentionTile::ROWS * heads.dim * size_of::<Half>();
-        let variant = |warpgroups: usize, kept_bytes: usize| {
-            with_heads(Variant::new(warpgroups * WARPGROUP_THREADS), heads)
-                .shared_bytes(STAGED_TILES * tile_bytes + kept_bytes)
-                .define("TILE", AttentionTile::ROWS)
-                .define("SLAB_WIDTH", SLAB_WIDTH)
-        };
-        let block_heads = if heads.group().is_multiple_of(2) { 2 } else { 1 };
-        let backward = variant(1, 2 * tile_bytes + STAGED_STATISTICS_BYTES);
+        let backward = with_heads(variant(heads, 1, 2 * tile_bytes(heads) + STAGED_STATISTICS_BYTES), heads);
         Self {
-            forward: compiler.kernel(&variant(block_heads, block_heads * tile_bytes)),
+            forward: compiler.kernel(&with_heads(forward_variant(heads), heads)),
             backward_dq: compiler.kernel(&backward),
             backward_dk_dv: compiler.kernel(&backward),
-            block_heads,
             heads,
         }
     }
@@ -110,7 +120,11 @@ impl Attention {
             lse: pass.lse.first(rows * heads.query),
             rows,
         };
-        self.forward.launch(gpu, Grid::new([heads.query / self.block_heads, pass.query_tiles.len(), 1]), params)
+        self.forward.launch(
+            gpu,
+            Grid::new([heads.query / forward_block_heads(heads), pass.query_tiles.len(), 1]),
+            params,
+        )
     }
 
     /// `delta` is scratch, of the size of `lse`.

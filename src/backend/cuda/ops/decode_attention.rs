@@ -1,11 +1,12 @@
-//! Paged attention for decoding, and the pages that it reads.
+//! Paged attention for decoding.
 
 use anyhow::{Context, Result};
 
 use super::cascade::CascadeMember;
-use super::{Cascades, LANE_CHANNELS, Rotation, Workspace, with_heads};
+use super::pages::with_pages;
+use super::{Cascades, LANE_CHANNELS, PagedLayer, Workspace};
+use crate::backend::KvFormat;
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
-use crate::backend::{KvFormat, PAGE_TOKENS};
 use crate::model::Heads;
 
 kernels! {
@@ -22,16 +23,6 @@ kernels! {
         workspace: Buffer<f32>,
         arrivals: Buffer<u32>,
         cascade: Buffer<CascadeMember>,
-    });
-}
-
-kernels! {
-    "store_prefix.cu";
-    store_prefix(StorePrefixParams {
-        qkv: Buffer<Half>,
-        slots: Buffer<u32>,
-        norms_or_bias: Buffer<f32>,
-        pages: Buffer<u8>,
     });
 }
 
@@ -58,26 +49,6 @@ pub struct DecodeBatch {
     pub cascades: Option<Cascades>,
 }
 
-#[derive(Clone, Copy)]
-pub struct PagedLayer {
-    pub pages: Buffer<u8>,
-    pub rotation: Rotation,
-}
-
-/// One KV head's part of a page; see kv_page.cuh.
-fn page_head_bytes(heads: Heads, kv: KvFormat) -> usize {
-    let vector_bytes = match kv {
-        KvFormat::Native => heads.dim * size_of::<Half>(),
-        KvFormat::Int8 => heads.dim + size_of::<f32>(),
-    };
-    2 * PAGE_TOKENS * vector_bytes
-}
-
-/// One page of one layer.
-pub fn layer_page_bytes(heads: Heads, kv: KvFormat) -> usize {
-    heads.kv * page_head_bytes(heads, kv)
-}
-
 /// One split's result for one query: its output, row max and row sum, padded to whole 16 bytes.
 pub(super) fn partial_width(heads: Heads) -> usize {
     (heads.dim + 2).next_multiple_of(4)
@@ -94,19 +65,12 @@ pub struct DecodeAttention {
     /// The largest first.
     alone: Vec<BlockSize>,
     in_cascades: Option<Kernel<DecodeAttentionParams>>,
-    store_prefix: Kernel<StorePrefixParams>,
     heads: Heads,
     norm_eps: f32,
 }
 
 impl DecodeAttention {
     pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32, kv: KvFormat, longest_prefix: usize) -> Self {
-        let paged = |threads| {
-            with_heads(Variant::new(threads), heads)
-                .flag("INT8", kv == KvFormat::Int8)
-                .define("PAGE_TOKENS", PAGE_TOKENS)
-                .define("PAGE_HEAD_BYTES", page_head_bytes(heads, kv))
-        };
         // int8 pages take fewer registers, and go by so fast that smaller blocks pay, as their starts overlap better.
         let (resident_warps, block_warps): (usize, &[usize]) = match kv {
             KvFormat::Native => (12, &[4]),
@@ -114,7 +78,7 @@ impl DecodeAttention {
         };
         let multiprocessors = compiler.target.multiprocessors;
         let kernel = |warps: usize, cascade_rows: usize| {
-            let variant = paged(32 * warps)
+            let variant = with_pages(Variant::new(32 * warps), heads, kv)
                 .define("RESIDENT_WARPS", resident_warps)
                 .define("EARLY_BLOCKS", 8 * multiprocessors / warps)
                 .define("CASCADE_ROWS", cascade_rows)
@@ -130,7 +94,6 @@ impl DecodeAttention {
         Self {
             alone: block_warps.iter().filter(|&warps| 32 * warps >= min_threads).map(block_size).collect(),
             in_cascades: Cascades::can_form(heads, longest_prefix).then(|| kernel(4, Cascades::max_rows(heads))),
-            store_prefix: compiler.kernel(&paged(2 * heads.kv * head_lanes)),
             heads,
             norm_eps,
         }
@@ -157,17 +120,6 @@ impl DecodeAttention {
     /// A batch too small to fill the card gains more from split-KV than from cascades.
     pub fn suits_cascades(&self, rows: usize) -> bool {
         self.splits(rows, &self.alone[0]) == 1
-    }
-
-    /// `slots` holds each row's place, as `PAGE_TOKENS * page + token`.
-    pub fn store_prefix(&self, gpu: &Gpu, qkv: Buffer<Half>, slots: Buffer<u32>, layer: PagedLayer) -> Result<()> {
-        let params = StorePrefixParams {
-            qkv: qkv.first(slots.len() * self.heads.qkv_width()),
-            slots,
-            norms_or_bias: layer.rotation.norms_or_bias,
-            pages: layer.pages,
-        };
-        self.store_prefix.launch(gpu, Grid::line(slots.len()), params)
     }
 
     pub fn attend(

@@ -28,6 +28,7 @@ pub enum State {
 /// The tokens of a prefix, and the rows that share it.
 pub type Group = (usize, &'static [State]);
 
+#[derive(Clone)]
 pub struct Row {
     pub prefix_tokens: usize,
     pub own_tokens: usize,

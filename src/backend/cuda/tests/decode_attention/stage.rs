@@ -4,7 +4,7 @@ use super::super::*;
 use super::scene::{NORM_EPS, Row, Scene};
 use crate::backend::Paged;
 use crate::backend::cuda::ops::{
-    Cascades, DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, Rotation, Workspace, layer_page_bytes,
+    Cascades, DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, Rotation, StoreKv, Workspace, layer_page_bytes,
 };
 use crate::model::Heads;
 
@@ -91,7 +91,8 @@ impl<'a> Stage<'a> {
             rotation: Rotation { cos_sin: rig.put(&scene.cos_sin), norms_or_bias: rig.put(&scene.norms_or_bias) },
         };
         let slots: Vec<u32> = tokens.into_keys().collect();
-        self.attention.store_prefix(&rig.gpu, rig.put_half(&qkv), rig.put(&slots), layer).unwrap();
+        let store = StoreKv::new(&rig.compiler, scene.heads, self.kv);
+        store.run(&rig.gpu, rig.put_half(&qkv), rig.put(&slots), layer).unwrap();
         layer
     }
 
