@@ -242,6 +242,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
+        let _alone = super::gpu::between_captures();
         // SAFETY: the handle is released once.
         unsafe { result::destroy_handle(self.handle) }.ok();
     }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
@@ -74,6 +74,14 @@ impl Card {
         self.context.bind_to_thread()?;
         Ok(result::mem_get_info()?)
     }
+}
+
+/// Read while a graph is captured, and written around calls that wait for the whole card, which would break a capture
+/// on another thread.
+static CAPTURES: RwLock<()> = RwLock::new(());
+
+pub(super) fn between_captures() -> impl Sized {
+    CAPTURES.write()
 }
 
 /// Stays on the thread that made it.
@@ -188,6 +196,7 @@ impl Gpu {
 
     /// Records what `launches` would run, without running it.
     pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let _capturing = CAPTURES.read();
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
         let launched = launches();
         // SAFETY: the stream is capturing, and the graph is destroyed only once its executable form exists.
@@ -211,6 +220,7 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         self.synchronize().ok();
+        let _alone = between_captures();
         // SAFETY: no work is under way, and each handle is released once. After a fault these calls fail, harmlessly.
         unsafe {
             for address in self.allocations.take() {

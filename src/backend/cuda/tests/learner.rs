@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::backend::{AdamStep, Lora, MemoryPlan, Packed, Scorer, Scores, SharedPrompt, StatePart};
-use crate::model::{Stored, TensorSpec};
+use crate::model::{Layout, Stored, TensorKind, TensorSpec};
 use crate::sequence::Sequence;
 
 /// A large eps keeps the update smooth in the gradient.
@@ -78,6 +78,17 @@ fn with(config: &Config, training: Training) -> Setup {
     setup
 }
 
+/// Moving all keys alike changes no softmax, so the terms of a key bias's gradient nearly cancel, while their roundings
+/// do not. The key matrix's gradient has the same terms, times inputs of size 1, and shows how much is lost.
+fn cancellation(layout: &Layout, tensor: &TensorSpec, gradient: &[f32]) -> f32 {
+    if tensor.kind != TensorKind::KeyBias {
+        return 1.0;
+    }
+    let matrix = layout.tensors.iter().find(|other| other.name == tensor.name.replace(".bias", ".weight")).unwrap();
+    let rms = |tensor: &TensorSpec| l2_norm(&gradient[tensor.range()]) / (tensor.elements() as f32).sqrt();
+    (rms(matrix) / rms(tensor)).max(1.0)
+}
+
 fn matches_the_cpu(setup: &Setup) {
     // Two layers round some tens of times on the way to a gradient; fp16 keeps three more bits.
     let tolerance = if setup.precision == Precision::Fp16 { BF16_ERROR / 2.0 } else { 4.0 * BF16_ERROR };
@@ -91,7 +102,9 @@ fn matches_the_cpu(setup: &Setup) {
         };
         close("log-probs", &actual.before.logprobs, &expected.before.logprobs, tolerance / 8.0);
         close("entropies", &actual.before.entropies, &expected.before.entropies, tolerance / 8.0);
-        for tensor in setup.trained_layout().tensors {
+        let layout = setup.trained_layout();
+        for tensor in &layout.tensors {
+            let tolerance = tolerance * cancellation(&layout, tensor, &expected.state[1]);
             for (part, (actual, expected)) in actual.state.iter().zip(&expected.state).enumerate().rev() {
                 let (what, range) = (format!("part {part} of {}", tensor.name), tensor.range());
                 let tolerance = if part == 2 { 2.0 * tolerance } else { tolerance };
