@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use super::cell::Cell;
 use super::settings::DataSettings;
 use crate::console::excerpt;
-use crate::model::{Message, Tokenizer};
+use crate::model::{ChatOptions, Message, Tokenizer};
 
 pub fn from_text(text: &str) -> Result<Vec<Message>, String> {
     if text.trim().is_empty() {
@@ -28,7 +28,7 @@ pub fn from_cell(cell: &Cell) -> Result<Vec<Message>, String> {
                 Some(last) if last.role == "assistant" => {
                     Err("the messages end with the assistant's, which would give the answer away".to_owned())
                 }
-                Some(last) if !last.content.trim().is_empty() => Ok(messages),
+                Some(last) if !last.text().trim().is_empty() => Ok(messages),
                 _ => Err("the prompt is empty".to_owned()),
             }
         }
@@ -45,7 +45,7 @@ fn message(cell: &Cell) -> Result<Message, String> {
         _ => text(cell, "content"),
     };
     match (text(cell, "role"), content) {
-        (Some(role), Some(content)) if !role.is_empty() => Ok(Message { role: role.to_lowercase(), content }),
+        (Some(role), Some(content)) if !role.is_empty() => Ok(Message::new(&role.to_lowercase(), &content)),
         _ => Err("each message of the prompt needs a `role`, and text as its `content`".to_owned()),
     }
 }
@@ -57,7 +57,7 @@ pub fn uses_chat(settings: &DataSettings, tokenizer: &Tokenizer) -> bool {
 pub fn render(messages: Vec<Message>, settings: &DataSettings, tokenizer: &Tokenizer) -> Result<String, String> {
     if !uses_chat(settings, tokenizer) {
         return match <[Message; 1]>::try_from(messages) {
-            Ok([only]) => Ok(only.content),
+            Ok([only]) => Ok(only.content.unwrap_or_default()),
             Err(_) => Err("a prompt of several messages needs a chat template; data.template can join them".to_owned()),
         };
     }
@@ -111,18 +111,20 @@ impl<'model> Chat<'model> {
         {
             messages.insert(0, Message::new("system", system));
         }
-        let prompt = tokenizer.render_chat(&messages, settings.thinking).map_err(|error| format!("{error:#}"))?;
+        let prompt = tokenizer
+            .render_chat(&messages, ChatOptions::prompt(&[], settings.thinking))
+            .map_err(|error| format!("{error:#}"))?;
         Ok(Self { messages, thinking: settings.thinking, tokenizer, prompt })
     }
 
     /// A template may trim or escape a message, so its text cannot be looked for. Instead it is changed.
     fn leaves_out(&self, index: usize) -> bool {
         let mut changed = self.messages.clone();
-        changed[index].content.push_str(" and more");
+        changed[index].content.get_or_insert_default().push_str(" and more");
         self.is_same_with(&changed, self.thinking)
     }
 
     fn is_same_with(&self, messages: &[Message], thinking: Option<bool>) -> bool {
-        self.tokenizer.render_chat(messages, thinking).is_ok_and(|other| other == self.prompt)
+        self.tokenizer.render_chat(messages, ChatOptions::prompt(&[], thinking)).is_ok_and(|other| other == self.prompt)
     }
 }

@@ -5,24 +5,29 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::{Captures, Regex};
-use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 
+use super::message::Message;
+use super::tojson::{from_json, tojson};
 use crate::error::bad_input;
 
 const NAME: &str = "chat_template";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
+/// All that a template is given beside the messages.
+#[derive(Clone, Copy, Default)]
+pub struct ChatOptions<'tools> {
+    /// JSON schemas, as in OpenAI's `tools`.
+    pub tools: &'tools [Json],
+    pub thinking: Option<bool>,
+    /// Ends the text where the assistant answers.
+    pub add_generation_prompt: bool,
 }
 
-impl Message {
-    pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.to_owned(), content: content.to_owned() }
+impl<'tools> ChatOptions<'tools> {
+    pub fn prompt(tools: &'tools [Json], thinking: Option<bool>) -> Self {
+        Self { tools, thinking, add_generation_prompt: true }
     }
 }
 
@@ -43,27 +48,24 @@ impl ChatTemplate {
         Self { compiled: compile(&source, special_tokens), source, file, thinking_switch }
     }
 
-    /// The text up to where the assistant answers.
-    pub fn prompt(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
-        self.render(messages, thinking, true)
-    }
-
     /// What the template writes after the assistant's last message. `None` if it cannot write such a message.
     pub fn after_answer(&self) -> Option<String> {
         const ANSWER: &str = "The made-up answer";
         let exchange = [Message::new("user", "A made-up question"), Message::new("assistant", ANSWER)];
-        let text = self.render(&exchange, None, false).ok()?;
+        let text = self.render(&exchange, ChatOptions::default()).ok()?;
         Some(text.rsplit_once(ANSWER)?.1.to_owned())
     }
 
-    fn render(&self, messages: &[Message], thinking: Option<bool>, add_generation_prompt: bool) -> Result<String> {
+    pub fn render(&self, messages: &[Message], options: ChatOptions<'_>) -> Result<String> {
+        let ChatOptions { tools, thinking, add_generation_prompt } = options;
         let fault = |error: &Error| {
             let (file, cause) = (self.file.display(), error.to_string());
             bad_input!("{file}: the chat template fails: {cause:?}; `data.chat = false` sends prompts without it")
         };
-        let messages: Value = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
+        let messages = from_json(&serde_json::to_value(messages)?);
         let mut variables = vec![("messages", messages), ("add_generation_prompt", add_generation_prompt.into())];
         variables.extend(thinking.map(|thinking| (self.thinking_switch, thinking.into())));
+        variables.extend((!tools.is_empty()).then(|| ("tools", tools.iter().map(from_json).collect())));
         let template = self.compiled.as_ref().map_err(fault)?.get_template(NAME)?;
         template.render(Value::from_pairs(variables)).map_err(|error| fault(&error))
     }
@@ -80,7 +82,7 @@ fn compile(source: &str, special_tokens: &[(&'static str, String)]) -> Result<En
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
+    environment.add_filter("tojson", tojson);
     environment.add_test("iterable", |value: &Value| !value.is_none() && minijinja::tests::is_iterable(value));
     environment.add_function("strftime_now", format_fixed_date);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
@@ -93,15 +95,6 @@ fn compile(source: &str, special_tokens: &[(&'static str, String)]) -> Result<En
     }
     environment.add_template_owned(NAME, source.into_owned())?;
     Ok(environment)
-}
-
-/// Jinja's `tojson` without its escapes for HTML.
-fn to_json(value: &Value, indent: Option<Value>, options: Kwargs) -> Result<String, Error> {
-    let escaped = minijinja::filters::tojson(value, indent, options)?.to_string();
-    let restore = |text: &str| {
-        text.replace(r"\u003c", "<").replace(r"\u003e", ">").replace(r"\u0026", "&").replace(r"\u0027", "'")
-    };
-    Ok(escaped.split(r"\\").map(restore).collect::<Vec<_>>().join(r"\\"))
 }
 
 /// Today's date would change a run's prompts when it resumes, so it is always the day that Llama 3 falls back to.

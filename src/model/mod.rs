@@ -13,6 +13,7 @@ mod json;
 mod layer;
 mod layout;
 mod lora;
+mod message;
 mod naming;
 mod rope;
 mod rotary;
@@ -22,10 +23,11 @@ mod stops;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod tojson;
 mod tokenizer;
 mod weights;
 
-pub use chat::Message;
+pub use chat::ChatOptions;
 pub use config::{Config, Multipliers};
 pub use family::Family;
 pub use files::ModelFiles;
@@ -34,6 +36,7 @@ pub use json::JsonFile;
 pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
 pub use layout::{Joined, Layout, TensorSpec};
 pub use lora::merge_lora;
+pub use message::Message;
 pub use naming::Naming;
 pub use rope::{Rope, RopeScaling, Yarn};
 pub use rotary::{AttentionTemperature, Rotary};

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::json::JsonFile;
-use super::{Layout, Message, Model, StoredType, WeightSource, fixture, merge_lora};
+use super::{ChatOptions, Layout, Message, Model, StoredType, WeightSource, fixture, merge_lora};
 use crate::error::BadInput;
 use crate::tiny_model::{BOS, EOS, TinyModel};
 
@@ -56,7 +56,7 @@ fn values(model: &Model) -> Vec<f32> {
 }
 
 fn chat(model: &Model, thinking: Option<bool>) -> Result<String> {
-    model.tokenizer.render_chat(&[Message { role: "user".into(), content: " bad <dog> ".into() }], thinking)
+    model.tokenizer.render_chat(&[Message::new("user", " bad <dog> ")], ChatOptions::prompt(&[], thinking))
 }
 
 #[test]
@@ -228,6 +228,24 @@ fn padding_rows_decode_to_nothing_and_ids_without_a_row_are_refused() {
 }
 
 #[test]
+fn tools_and_calls_reach_the_template() {
+    let template = "{{ tools[0] | string }} {{ messages | tojson }} {{ add_generation_prompt }}";
+    let model = Folder::new(&TinyModel::qwen2()).set("tokenizer_config.json", "chat_template", json!(template)).open();
+    let messages: Vec<Message> = serde_json::from_value(json!([
+        {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"b": 1, "a": 2.5}}], "name": null},
+        {"role": "tool", "content": [{"type": "text", "text": "3.5"}], "tool_calls": null, "tool_call_id": "7"},
+    ]))
+    .unwrap();
+    let options = ChatOptions { tools: &[json!({"name": "it's", "strict": true})], ..ChatOptions::default() };
+    let expected = concat!(
+        r#"{'name': "it's", 'strict': True} [{"role": "assistant", "content": null, "tool_calls": "#,
+        r#"[{"type": "function", "function": {"name": "add", "arguments": {"b": 1, "a": 2.5}}}]}, "#,
+        r#"{"role": "tool", "content": "3.5", "tool_call_id": "7"}] False"#,
+    );
+    assert_eq!(model.tokenizer.render_chat(&messages, options).unwrap(), expected);
+}
+
+#[test]
 fn templates_render_as_in_transformers_or_fail_by_name() {
     let render = |template: &str, thinking| {
         let named = json!([{"name": "tool_use", "template": "other"}, {"name": "default", "template": template}]);
@@ -238,6 +256,10 @@ fn templates_render_as_in_transformers_or_fail_by_name() {
         ("  {% if tools is none and tools is not iterable %}\r\na\r\n  {% endif %}\r\nb\r\n", "a\nb"),
         (r#"{{ messages | tojson }}"#, r#"[{"role": "user", "content": " bad <dog> "}]"#),
         (r#"{{ "é'\\u003c" | tojson }}"#, r#""é'\\u003c""#),
+        (r#"{{ "é😀" | tojson(ensure_ascii=true) }}"#, r#""\u00e9\ud83d\ude00""#),
+        ("{{ [0.00001, 1e16, 2.0, 3, none, true] | tojson }}", "[1e-05, 1e+16, 2.0, 3, null, true]"),
+        ("{{ {'b': [1], 'a': {} } | tojson(indent=1) }}", "{\n \"b\": [\n  1\n ],\n \"a\": {}\n}"),
+        ("{{ {'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"a":2,"b":1}"#),
         ("a {%- generation %}b{% endgeneration -%} c", "abc"),
         ("{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"),
     ] {

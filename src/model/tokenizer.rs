@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 
-use super::chat::{ChatTemplate, Message};
+use super::chat::{ChatOptions, ChatTemplate};
 use super::json::{JsonFile, is_present};
+use super::message::Message;
 use crate::error::bad_input;
 use crate::files::read_text;
 
@@ -79,9 +80,9 @@ impl Tokenizer {
         self.chat_template().is_some()
     }
 
-    /// The text up to where the assistant answers. It holds its own special tokens, so `encode` must add none.
-    pub fn render_chat(&self, messages: &[Message], thinking: Option<bool>) -> Result<String> {
-        self.chat.as_ref().context("the model has no chat template")?.prompt(messages, thinking)
+    /// The text holds its own special tokens, so `encode` must add none.
+    pub fn render_chat(&self, messages: &[Message], options: ChatOptions<'_>) -> Result<String> {
+        self.chat.as_ref().context("the model has no chat template")?.render(messages, options)
     }
 
     /// The added token with which the chat template closes the assistant's turn, such as `<|im_end|>`.
