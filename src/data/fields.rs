@@ -36,6 +36,10 @@ impl<'settings> Field<'settings> {
         Self::new("data.answer_field", settings.answer_field.as_deref(), &ANSWER_NAMES)
     }
 
+    pub fn source(settings: &'settings DataSettings) -> Self {
+        Self::new("data.source_field", settings.source_field.as_deref(), &["data_source"])
+    }
+
     fn new(key: &'static str, chosen: Option<&'settings str>, usual: &[&'static str]) -> Self {
         Self { key, names: chosen.map_or_else(|| usual.to_vec(), |name| vec![name]), chosen: chosen.is_some() }
     }

@@ -72,8 +72,9 @@ pub fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs:
     let (mut problems, mut faults, mut too_long) = (Vec::with_capacity(total), Vec::new(), 0);
     // The workers' heaps must keep nothing: the tokenizer allocates for every word, and slows down as they fragment.
     // So this thread copies each outcome, and leaves it to the workers to free.
-    for chunk in rows.chunks(CHUNK_ROWS) {
-        let outcomes: Vec<_> = chunk.par_iter().map(|row| reader.problem(&row.cells)).collect();
+    for (chunk, first) in rows.chunks(CHUNK_ROWS).zip((1..).step_by(CHUNK_ROWS)) {
+        let outcomes: Vec<_> =
+            chunk.par_iter().enumerate().map(|(index, row)| reader.problem(&row.cells, first + index)).collect();
         for (row, outcome) in chunk.iter().zip(&outcomes) {
             match outcome {
                 Ok(Some(problem)) => problems.push(problem.clone()),

@@ -4,6 +4,10 @@ use serde_json::value::RawValue;
 
 #[derive(Clone, Debug, Default)]
 pub struct Problem {
+    /// The row's number in the data, from 1. Rows that are left out count too.
+    pub number: usize,
+    /// What `source/NAME` calls the part of the data that it belongs to.
+    pub source: Option<String>,
     /// As the model sees it, chat template included.
     pub prompt: String,
     pub prompt_ids: Vec<u32>,

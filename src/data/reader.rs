@@ -28,6 +28,7 @@ pub struct RowReader<'run> {
     needs: Needs,
     prompt: PromptSource<'run>,
     answer_field: Option<&'run str>,
+    source_field: Option<&'run str>,
     separator: Option<u8>,
     pub revision: Option<String>,
 }
@@ -69,11 +70,16 @@ impl<'run> RowReader<'run> {
             Err(fault) if needs.reference.is_some() || answer.chosen => return Err(named(fault)),
             found => found.ok(),
         };
-        Ok((Self { settings, tokenizer, needs, prompt, answer_field, separator, revision }, rows))
+        let source_field = Field::source(settings);
+        let source_field = match source_field.locate(&rows) {
+            Err(fault) if source_field.chosen => return Err(named(fault)),
+            found => found.ok(),
+        };
+        Ok((Self { settings, tokenizer, needs, prompt, answer_field, source_field, separator, revision }, rows))
     }
 
     /// `None` if the prompt is too long.
-    pub fn problem(&self, row: &Cell) -> Result<Option<Problem>, String> {
+    pub fn problem(&self, row: &Cell, number: usize) -> Result<Option<Problem>, String> {
         let messages = self.messages(row)?;
         let answer = self.answer_field.map_or(Ok(None), |name| row.field(name))?.filter(|cell| !cell.is_blank());
         let accepted = match self.needs.reference {
@@ -92,6 +98,8 @@ impl<'run> RowReader<'run> {
             return Err("the prompt has no tokens".to_owned());
         }
         Ok((prompt_ids.len() <= self.settings.max_prompt_tokens).then(|| Problem {
+            number,
+            source: self.source(row),
             prompt,
             prompt_ids,
             answer: answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned)),
@@ -104,6 +112,11 @@ impl<'run> RowReader<'run> {
     pub fn warnings(&self, row: &Cell) -> Vec<String> {
         let messages = self.messages(row);
         messages.map(|messages| prompt::warnings(messages, self.settings, self.tokenizer)).unwrap_or_default()
+    }
+
+    fn source(&self, row: &Cell) -> Option<String> {
+        let name = row.field(self.source_field?).ok()??.as_text()?.trim();
+        (!name.is_empty()).then(|| name.to_owned())
     }
 
     fn messages(&self, row: &Cell) -> Result<Vec<Message>, String> {

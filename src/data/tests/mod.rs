@@ -217,3 +217,15 @@ fn only_the_math_reward_needs_an_answer_column() {
     assert_eq!((dataset.problems.len(), &dataset.problems[0].answer), (1, &None));
     assert_refused("t.csv", "Prompt\nSing.\n", "", "data.answer_field");
 }
+
+#[test]
+fn a_problem_knows_its_row_and_its_source() {
+    let rows = "question,answer,data_source,level\na,1,sums,1\nb,,sums,2\nc,3,,3\n";
+    let labels = |settings: &str| {
+        let problems = loaded("t.csv", rows, &format!("skip_bad_rows = true\n{settings}")).problems;
+        problems.into_iter().map(|problem| (problem.number, problem.source)).collect::<Vec<_>>()
+    };
+    assert_eq!(labels(""), [(1, Some("sums".into())), (3, None)]);
+    assert_eq!(labels("source_field = 'level'"), [(1, Some("1".into())), (3, Some("3".into()))]);
+    assert_refused("t.csv", rows, "source_field = 'topic'", "Set data.source_field");
+}
