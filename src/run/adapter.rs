@@ -19,7 +19,8 @@ impl Trained {
     pub fn save_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {
         let lora = self.recipe.lora().ok_or_else(|| bad_input!("--adapter needs a run with `[lora]`"))?;
         let checkpoint = self.checkpoint.as_ref().ok_or_else(|| {
-            bad_input!("--adapter needs a checkpoint: {} has it merged in", self.folder.model().display())
+            let model = self.folder.model();
+            bad_input!("--adapter needs a checkpoint, which --step chooses: {} has it merged in", model.display())
         })?;
         let model = Config::read(&self.config_folder()?.join("config.json"))?;
         let layout = Layout::adapter(&model, lora.rank);

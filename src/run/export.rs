@@ -9,6 +9,7 @@ use super::checkpoint::{Checkpoint, Tensors};
 use super::folder::RunFolder;
 use super::record::Record;
 use super::store::Store;
+use super::superseded::Superseded;
 use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
 use crate::model::{Config, Layout, Model, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
@@ -36,7 +37,10 @@ impl FromStr for Which {
 /// One of a run's checkpoints, or else its `model/`, with the recipe that made it.
 pub struct Trained {
     pub(super) folder: RunFolder,
+    /// As it stood when this step was trained.
     pub(super) record: Record,
+    /// The folder of that record: the run's, unless a resume with changes has superseded it.
+    record_folder: RunFolder,
     pub recipe: Recipe,
     pub step: u64,
     /// `None` where only `model/` still has the step.
@@ -46,10 +50,11 @@ pub struct Trained {
 }
 
 impl Trained {
-    /// By default the newest sound checkpoint. It changes nothing in the folder, so the run may be under way.
+    /// By default the newest sound weights. It changes nothing in the folder, so the run may be under way.
     pub fn open(folder: RunFolder, which: Option<Which>) -> Result<Self> {
         let (store, shown) = (Store(&folder), folder.path.display());
-        let record = Record::read(&folder)?;
+        let latest = Record::read(&folder)?;
+        let model_step = latest.whole_model_step(&folder);
         let wanted = match which {
             None => None,
             Some(Which::Step(step)) => Some(step),
@@ -58,10 +63,10 @@ impl Trained {
             })?),
         };
         let checkpoint = match wanted {
-            None => store.newest_sound()?,
+            None => store.newest_sound()?.filter(|checkpoint| Some(checkpoint.state.step) >= model_step),
             Some(step) => store.path(step).exists().then(|| store.open(step)).transpose()?,
         };
-        let step = match (&checkpoint, record.whole_model_step(&folder), wanted) {
+        let step = match (&checkpoint, model_step, wanted) {
             (Some(checkpoint), ..) => checkpoint.state.step,
             (None, Some(step), _) if wanted.is_none_or(|wanted| wanted == step) => {
                 let model = folder.model();
@@ -73,11 +78,18 @@ impl Trained {
             }
             (None, _, None) => return Err(bad_input!("{shown} has no checkpoint, and no finished model")),
         };
-        let recipe = record.recipe(&folder)?;
-        // The stored recipe may have been edited to say where the starting model went.
-        let edited = Source::File(folder.recipe()).load(&[]).unwrap_or_else(|_| recipe.clone());
-        let base = record.origin.pin(&edited, &recipe).model.name;
-        Ok(Self { folder, record, recipe, step, checkpoint, base })
+        let record_folder = Superseded(&folder).describing(step)?;
+        let record = Record::read(&record_folder)?;
+        let recipe = record.recipe(&record_folder)?;
+        let base = if record.origin.weights_hash == latest.origin.weights_hash {
+            // The stored recipe may have been edited to say where the starting model went.
+            let as_run = latest.recipe(&folder)?;
+            let edited = Source::File(folder.recipe()).load(&[]).unwrap_or_else(|_| as_run.clone());
+            latest.origin.pin(&edited, &as_run).model.name
+        } else {
+            record.origin.pin(&recipe, &recipe).model.name
+        };
+        Ok(Self { folder, record, record_folder, recipe, step, checkpoint, base })
     }
 
     /// The run's config, tokenizer and stop ids, around the tensors that `weights` builds on.
@@ -104,10 +116,10 @@ impl Trained {
 
     /// Where the config and the tokenizer are. Runs of version 1 have no copy of their own until they finish.
     pub(super) fn config_folder(&self) -> Result<PathBuf> {
-        if self.record.starting_files(&self.folder)?.is_some() {
-            Ok(self.folder.starting_model())
-        } else if self.record.whole_model_step(&self.folder).is_some() {
-            Ok(self.folder.model())
+        if self.record.starting_files(&self.record_folder)?.is_some() {
+            Ok(self.record_folder.starting_model())
+        } else if self.record.whole_model_step(&self.record_folder).is_some() {
+            Ok(self.record_folder.model())
         } else {
             self.base_folder()
         }

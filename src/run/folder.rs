@@ -50,6 +50,10 @@ impl RunFolder {
         self.path.join("starting-model")
     }
 
+    pub fn superseded(&self) -> PathBuf {
+        self.path.join("superseded")
+    }
+
     pub fn lock(&self) -> PathBuf {
         self.path.join(".lock")
     }
@@ -57,7 +61,8 @@ impl RunFolder {
     /// What a new run would write over.
     pub fn contents(&self) -> Vec<PathBuf> {
         let logs = [self.metrics(), self.evaluations(), self.samples()];
-        [self.recipe(), self.checkpoints(), self.model(), self.starting_model()].into_iter().chain(logs).collect()
+        let folders = [self.checkpoints(), self.model(), self.starting_model(), self.superseded()];
+        [self.recipe()].into_iter().chain(folders).chain(logs).collect()
     }
 
     pub fn holds_run(&self) -> bool {

@@ -18,6 +18,7 @@ mod soundness;
 mod start;
 mod store;
 mod summary;
+mod superseded;
 
 pub use advice::{LARGE_GAP, gap_cure, pool_cure};
 pub use evaluations::are_alike;

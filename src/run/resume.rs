@@ -66,8 +66,9 @@ impl Earlier {
         self.checkpoint.state.step
     }
 
-    /// Refuses changes without `--allow-changes`. Gives `model` the run's stop ids, unless its files have changed.
-    pub fn guard(&self, recipe: &Recipe, origin: &Origin, model: &mut Model, launch: &Launch) -> Result<()> {
+    /// Whether there are changes, which it refuses without `--allow-changes`. Gives `model` the run's stop ids,
+    /// unless its files have changed.
+    pub fn guard(&self, recipe: &Recipe, origin: &Origin, model: &mut Model, launch: &Launch) -> Result<bool> {
         let mut changes = recipe.changes_from(&self.recipe)?;
         changes.extend(origin.changes_from(&self.record.origin));
         let kept_files = self.record.starting_files(&launch.folder)?;
@@ -80,12 +81,15 @@ impl Earlier {
         } else if stop_ids != model.stop_ids {
             changes.push(format!("the stop ids were {stop_ids:?}, now {:?}", model.stop_ids));
         }
-        require_permission(&changes, launch)
+        require_permission(&changes, launch)?;
+        Ok(!changes.is_empty())
     }
 
-    /// Every step is done, and so is the closing evaluation.
+    /// Every step is done, and so is the closing evaluation. Or `model/` is further on than this launch would get.
     pub fn is_finished(&self, recipe: &Recipe, folder: &RunFolder) -> bool {
-        self.step() >= recipe.steps && (recipe.data.eval.is_none() || Evaluations::read(folder).has(self.step()))
+        let is_evaluated = recipe.data.eval.is_none() || Evaluations::read(folder).has(self.step());
+        let model_is_ahead = self.record.whole_model_step(folder) > Some(self.step().max(recipe.steps));
+        (self.step() >= recipe.steps && is_evaluated) || model_is_ahead
     }
 
     /// Tells of what needs no permission, but may surprise. `now` is the record of this launch.

@@ -16,6 +16,7 @@ use super::saver::{Saver, check_disk};
 use super::session::Session;
 use super::store::Store;
 use super::summary::Summary;
+use super::superseded::Superseded;
 use super::{RunFolder, Trained, Which};
 use crate::backend::{self, Device, DeviceChoice, MemoryPlan, StatePart};
 use crate::console;
@@ -56,11 +57,15 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     };
     let (device, (loaded, build)) = backend::open_beside(recipe.device, device, || (load(), record::this_build()));
     let (origin, mut inputs) = loaded?;
+    let mut has_changes = false;
     if let Some(earlier) = &earlier {
-        earlier.guard(recipe, &origin, &mut inputs.model, launch)?;
+        has_changes = earlier.guard(recipe, &origin, &mut inputs.model, launch)?;
         earlier.checkpoint.part(StatePart::Weights, &inputs.setup().trained_layout())?;
         if earlier.is_finished(recipe, folder) {
-            return complete(&lock, earlier, recipe);
+            let step = earlier.record.whole_model_step(folder).unwrap_or(0).max(earlier.step());
+            console::note(format!("The run in {} is already finished, at step {step}", folder.path.display()));
+            complete_model(&lock, step, &origin, &pinned)?;
+            return console::result(Summary::default().describe(folder)?);
         }
     }
     inputs.warnings().iter().for_each(console::warn);
@@ -74,7 +79,12 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
         record.has_saved = true;
         // Steps after this checkpoint are trained again, and may come out differently.
         record.model_step = earlier.record.model_step.filter(|&model_step| model_step <= step);
-        record.model_files = earlier.record.model_files;
+        record.model_files.clone_from(&earlier.record.model_files);
+        lock.check()?;
+        Superseded(folder).cut_after(step)?;
+        if has_changes || record.on_gpu != earlier.record.on_gpu {
+            Superseded(folder).add(&earlier.record, &earlier.recipe, step)?;
+        }
     }
     launch.interrupt.defer();
     inputs.rewards.stop_on(&launch.interrupt);
@@ -93,24 +103,27 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     console::note(format!("Launch to first rollout: {:.2} s", launch.at.elapsed().as_secs_f64()));
     let summary = session.run()?;
     lock.check()?;
-    let last = Trained::open(folder.clone(), Some(Which::Step(step.max(recipe.steps))))?;
-    write_final_model(&lock, &last, &inputs.model)?;
+    if step < recipe.steps {
+        let last = Trained::open(folder.clone(), Some(Which::Step(recipe.steps)))?;
+        write_final_model(&lock, &last, &inputs.model)?;
+    } else {
+        complete_model(&lock, step, &record.origin, &pinned)?;
+    }
     console::result(summary.describe(folder)?)
 }
 
-/// For a run with nothing left to train. It deletes nothing, and never replaces the model of a later step.
-fn complete(lock: &Lock, earlier: &Earlier, recipe: &Recipe) -> Result<()> {
+/// Makes `model/` that of `step`, which another launch trained. `origin` and `pinned` are this launch's.
+fn complete_model(lock: &Lock, step: u64, origin: &Origin, pinned: &Recipe) -> Result<()> {
     let folder = &lock.folder;
-    let model_step = earlier.record.whole_model_step(folder).filter(|&model_step| model_step >= earlier.step());
-    let step = model_step.unwrap_or(earlier.step());
-    console::note(format!("The run in {} is already finished, at step {step}", folder.path.display()));
-    if model_step.is_none() {
-        console::note(format!("Completing {}", folder.model().display()));
-        let mut trained = Trained::open(folder.clone(), Some(Which::Step(step)))?;
-        trained.base = earlier.record.origin.pin(recipe, &earlier.recipe).model.name;
-        write_final_model(lock, &trained, &trained.open_model()?)?;
+    if Record::read(folder)?.whole_model_step(folder) == Some(step) {
+        return Ok(());
     }
-    console::result(Summary::default().describe(folder)?)
+    console::note(format!("Completing {}", folder.model().display()));
+    let mut trained = Trained::open(folder.clone(), Some(Which::Step(step)))?;
+    if trained.record.origin.weights_hash == origin.weights_hash {
+        trained.base.clone_from(&pinned.model.name);
+    }
+    write_final_model(lock, &trained, &trained.open_model()?)
 }
 
 /// Plans, loads and restores the back end. A run that is refused here has changed nothing in its folder.

@@ -24,18 +24,9 @@ impl Store<'_> {
         self.0.checkpoints().join(".partial")
     }
 
-    fn names(&self) -> Result<Vec<String>> {
-        let folder = self.0.checkpoints();
-        if folder.exists() { list(&folder) } else { Ok(Vec::new()) }
-    }
-
     /// Oldest first.
     pub fn steps(&self) -> Result<Vec<u64>> {
-        let step =
-            |name: &String| name.strip_prefix("step-")?.parse().ok().filter(|&step| self.path(step).ends_with(name));
-        let mut steps: Vec<u64> = self.names()?.iter().filter_map(step).collect();
-        steps.sort_unstable();
-        Ok(steps)
+        steps_in(&self.0.checkpoints(), "step-")
     }
 
     pub fn best(&self) -> Result<Option<u64>> {
@@ -55,8 +46,8 @@ impl Store<'_> {
                 Err(Damage(what)) => console::warn(format!("{} is damaged: {what}", path.display())),
             }
         }
-        if self.names()?.iter().any(|name| name.starts_with("step-") || name.starts_with("damaged-")) {
-            let folder = self.0.checkpoints();
+        let folder = self.0.checkpoints();
+        if list(&folder)?.iter().any(|name| name.starts_with("step-") || name.starts_with("damaged-")) {
             return Err(bad_input!(
                 "every checkpoint in {} is damaged: restore one, or start again with another --out",
                 folder.display()
@@ -108,7 +99,19 @@ impl Store<'_> {
     }
 }
 
+/// Of the names in `folder` that are `prefix` and a step in six digits, the steps, ascending.
+pub fn steps_in(folder: &Path, prefix: &str) -> Result<Vec<u64>> {
+    let step =
+        |name: &String| name.strip_prefix(prefix)?.parse().ok().filter(|step| *name == format!("{prefix}{step:06}"));
+    let mut steps: Vec<u64> = list(folder)?.iter().filter_map(step).collect();
+    steps.sort_unstable();
+    Ok(steps)
+}
+
 fn list(folder: &Path) -> Result<Vec<String>> {
+    if !folder.exists() {
+        return Ok(Vec::new());
+    }
     let entries = fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
 }

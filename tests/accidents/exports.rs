@@ -2,7 +2,7 @@ use std::fs;
 
 use safetensors::SafeTensors;
 
-use crate::common::jobs::names_in;
+use crate::common::jobs::{job, names_in};
 use crate::common::{Outcome, Project, TinyModel};
 use crate::{edit_json, json, project, remove, rename};
 
@@ -82,6 +82,42 @@ fn a_lora_run_whose_base_moved_names_the_flag_that_gives_it() {
     evaluate(&project, &["--model", "run", "--base", "moved"]).succeeds();
     evaluate(&project, &["--model", "run", "--set", "model.name=moved"]).succeeds();
     project.grpo(&["export", "run", "--to", "twice", "--base", "out"]).is_refused("not the ones");
+}
+
+#[test]
+fn a_step_exports_as_it_was_trained_whatever_changed_after_it() {
+    let project = project();
+    TinyModel { seed: 1, ..TinyModel::qwen2() }.with("rope_theta", 5.0).write(&project.path("other"));
+    let train = |settings: &[&str]| {
+        let settings = [&["lora.rank=2", "checkpoint.every=1", "checkpoint.keep=9"], settings].concat();
+        Outcome::of(job(&project, "run", &settings).arg("--allow-changes")).succeeds();
+    };
+    let model_in = |folder| ["model.safetensors", "config.json"].map(|file| project.read(&format!("{folder}/{file}")));
+    let export = |step: &str, flags: &[&str]| {
+        project.grpo(&[&["export", "run", "--to", "out", "--step", step], flags].concat()).succeeds();
+        let model = model_in("out");
+        remove(&project, "out");
+        model
+    };
+    let mut models = Vec::new();
+    for settings in [&["steps=1"][..], &["steps=3", "lora.alpha=64"], &["steps=4", "model.name=other"]] {
+        train(settings);
+        models.push(model_in("run/model"));
+    }
+    assert!(["1", "3", "4"].map(|step| export(step, &[])) == models[..]);
+    project.grpo(&["export", "run", "--to", "adapter", "--step", "3", "--adapter"]).succeeds();
+    assert_eq!(json(&project, "adapter/adapter_config.json")["lora_alpha"], 64);
+    project.grpo(&["export", "run", "--to", "out", "--step", "1", "--base", "other"]).is_refused("not the ones");
+    rename(&project, "model", "moved");
+    assert!(export("1", &["--base", "moved"]) == models[0]);
+
+    // Step 3 is trained again, this time on the other model.
+    let second = export("2", &["--base", "moved"]);
+    for lost in ["run/checkpoints/step-000003", "run/checkpoints/step-000004", "run/model"] {
+        remove(&project, lost);
+    }
+    train(&["steps=3", "model.name=other"]);
+    assert!(export("3", &[]) == model_in("run/model") && export("2", &["--base", "moved"]) == second);
 }
 
 #[test]

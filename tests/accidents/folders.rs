@@ -73,21 +73,28 @@ fn a_run_that_lost_its_checkpoints_never_starts_again() {
 
 #[test]
 fn a_command_that_trains_nothing_deletes_nothing() {
-    let project = project();
-    project.train("run", &["steps=4", "checkpoint.every=1", "checkpoint.keep=100"]).succeeds();
-    resume(&project, "run", &["steps=4"]).succeeds().says("already finished");
-    resume(&project, "run", &["steps=5", "memory.gib=0.0001"]).is_refused("memory.gib");
-    assert_eq!(checkpoints(&project, "run").len(), 4);
+    for evaluation in [&[][..], &["data.eval=test.jsonl"]] {
+        let project = project();
+        let resume = |settings: &[&str]| resume(&project, "run", &[evaluation, settings].concat());
+        resume(&["steps=4", "checkpoint.every=1", "checkpoint.keep=100"]).succeeds();
+        resume(&["steps=4"]).succeeds().says("already finished");
+        resume(&["steps=5", "memory.gib=0.0001"]).is_refused("memory.gib");
+        assert_eq!(checkpoints(&project, "run").len(), 4);
 
-    // `model/` is now the only copy of step 4.
-    let model = project.read("run/model/model.safetensors");
-    remove(&project, "run/checkpoints/step-000004");
-    resume(&project, "run", &["steps=3"]).succeeds().says("already finished, at step 4");
-    assert!(project.read("run/model/model.safetensors") == model);
-    assert_eq!(logged_steps(&project, "run"), [1, 2, 3, 4]);
+        // `model/` is now the only copy of step 4.
+        let model = project.read("run/model/model.safetensors");
+        for lost in ["step-000004", "step-000003"] {
+            remove(&project, &format!("run/checkpoints/{lost}"));
+            resume(&["steps=3"]).succeeds().says("already finished, at step 4");
+            assert!(project.read("run/model/model.safetensors") == model);
+            assert_eq!(logged_steps(&project, "run"), [1, 2, 3, 4]);
+        }
+        assert!(project.grpo(&["export", "run", "--to", "newest"]).succeeds().stdout.contains("step 4 "));
+        assert!(project.read("newest/model.safetensors") == model);
 
-    resume(&project, "run", &["steps=4"]).succeeds().says("`checkpoint.keep` was 100, now 2");
-    assert_eq!(checkpoints(&project, "run"), ["step-000003", "step-000004"]);
+        resume(&["steps=4"]).succeeds().says("`checkpoint.keep` was 100, now 2");
+        assert_eq!(checkpoints(&project, "run"), ["step-000002", "step-000004"]);
+    }
 }
 
 #[test]

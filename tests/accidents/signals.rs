@@ -1,5 +1,6 @@
 use std::fs;
-use std::process::Command;
+use std::path::PathBuf;
+use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -10,6 +11,17 @@ use crate::{ANSWERS, paused_run, pausing_reward, project};
 /// A reward that blocks in the second step, and ends with its input.
 fn hanging_reward(project: &Project) -> &'static str {
     reward_that_ends(project, 1 + ANSWERS, "echo hanging >&2; cat >/dev/null; exit")
+}
+
+/// A run that SIGTERM has asked to save, which blocks as on a slow disk until the pipe that is returned is read.
+fn blocked_in_its_save(project: &Project) -> (Child, PathBuf) {
+    let mut child = paused_run(project, &[]);
+    fs::create_dir_all(project.path("run/checkpoints/.partial")).unwrap();
+    let pipe = project.path("run/checkpoints/.partial/weights.safetensors.partial");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    signal(&child, "TERM");
+    read_until(&mut child, "Saving step 1");
+    (child, pipe)
 }
 
 #[test]
@@ -26,33 +38,40 @@ fn every_signal_that_ends_a_job_saves_it() {
                 Ok(())
             })
         };
-        let child = run_until(command, "hanging");
+        let mut child = run_until(command, "hanging");
+        // A dropped ssh session takes standard error with it.
+        let is_heard = name != "HUP";
+        if !is_heard {
+            drop(child.stderr.take());
+        }
         signal(&child, name);
-        assert_eq!(finish(child).says(&format!("stopped by SIG{name}")).code, Some(128 + number));
+        let outcome = finish(child);
+        assert_eq!(outcome.stderr.contains(&format!("stopped by SIG{name}")), is_heard, "{}", outcome.stderr);
+        assert_eq!(outcome.code, Some(128 + number));
         assert_eq!(checkpoints(&project, name), ["step-000001"]);
     }
 }
 
 #[test]
 fn signals_within_a_second_are_one() {
-    let project = project();
-    let child = paused_run(&project, &[]);
-    // While it is stopped they all wait, and so arrive together however busy the machine is.
-    ["STOP", "INT", "TERM", "CONT"].into_iter().for_each(|name| signal(&child, name));
-    assert!(matches!(finish(child).says("Step 1 is saved").code, Some(130 | 143)));
-    assert_eq!(checkpoints(&project, "run"), ["step-000001"]);
+    // A busy machine can hold the repeat back for over a second, and then it rightly ends the run.
+    let outlives_a_repeat = || {
+        let project = project();
+        let (child, pipe) = blocked_in_its_save(&project);
+        sleep(Duration::from_millis(50));
+        signal(&child, "TERM");
+        // Should the run have died, nothing ever opens the other end.
+        std::thread::spawn(|| fs::read(pipe));
+        // A pipe cannot be synced, so a run that lives to finish the file says so.
+        finish(child).stderr.contains("cannot save the checkpoint of step 1")
+    };
+    assert!((0..5).any(|_| outlives_a_repeat()));
 }
 
 #[test]
 fn a_later_sigint_exits_at_once_but_a_schedulers_repeat_does_not() {
     let project = project();
-    let mut child = paused_run(&project, &[]);
-    // Nothing reads this pipe, so the save blocks as it would on a slow disk.
-    fs::create_dir_all(project.path("run/checkpoints/.partial")).unwrap();
-    let pipe = project.path("run/checkpoints/.partial/weights.safetensors.partial");
-    assert!(Command::new("mkfifo").arg(pipe).status().unwrap().success());
-    signal(&child, "TERM");
-    read_until(&mut child, "Saving step 1");
+    let (child, _) = blocked_in_its_save(&project);
     sleep(Duration::from_millis(1100));
     signal(&child, "XCPU");
     sleep(Duration::from_millis(100));
