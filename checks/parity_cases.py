@@ -26,6 +26,8 @@ LIMITS: dict[str, Limits] = {
     "cpu": {"logprobs": 2e-4, "sampling": 4.5, "advantages": 1e-4, "grad_norm": 2e-3, "update": 1e-2},
     "cuda": {"logprobs": 0.04, "sampling": 4.5, "advantages": 1e-4, "grad_norm": 0.02, "update": 0.1},
 }
+# For what only some cases measure.
+TEACHER_LIMITS = {"cpu": {"teacher_kl": 2e-4}, "cuda": {"teacher_kl": 0.004}}
 # Exports are compared in f32, whichever device trained them.
 EXPORT_LIMITS: Limits = {"untrained": 0.0, "adapter": 2e-4}
 # The replay keeps exact weights, which `q8_k` rounds about three times as coarsely as bf16 does.
@@ -46,6 +48,9 @@ class Case:
     memory: Config = field(default_factory=dict)
     loss: Config = field(default_factory=dict)
     lora: Config = field(default_factory=dict)
+    teacher: Config = field(default_factory=dict)
+    # The `config.json` of the model in the folder `teacher`.
+    teacher_config: Config | None = None
     limits: dict[str, Limits] = field(default_factory=dict)
 
     @property
@@ -121,4 +126,11 @@ MODES = {
     "granitemoehybrid-matched": Case(GRANITE_HYBRID, rollout=MATCHED_Q4_K),
     "ministral3-matched": Case(MINISTRAL3, rollout={"weights": "q6_k", "matched": True}),
 }
-ALL = BASE | LOSSES | FAMILIES | MODES
+TEACHERS = {
+    "teacher": Case(
+        LLAMA, teacher={"name": "teacher", "weight": 0.5}, teacher_config=QWEN3, rollout={"temperature": 1.3}
+    ),
+    "teacher-two-updates": Case(QWEN3, teacher={"name": "teacher"}, teacher_config=GRANITE, loss={"updates": 2}),
+    "teacher-self": Case(QWEN3, teacher={"name": "self", "weight": 4.0}, rollout=MATCHED_Q4_K),
+}
+ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS

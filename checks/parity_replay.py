@@ -91,6 +91,7 @@ class Replay:
         base = folder / "model"
         self.model = with_adapter(base, folder / "adapter-0") if case.lora else families.load(base)
         self.start = copy.deepcopy(self.model)
+        self.teacher = families.load(folder / "teacher" if case.teacher_config else base) if case.teacher else None
         matrices = {"params": [w for w in self.model.parameters() if w.ndim > 1]}
         vectors = {"params": [w for w in self.model.parameters() if w.ndim == 1], "weight_decay": 0}
         settings = {key: value for key, value in OPTIMIZER.items() if key != "clip_norm"}
@@ -106,7 +107,19 @@ class Replay:
 
         return gguf_weights.dequantized_matrices(self.folder / f"step-{step}.gguf", self.model)
 
-    def step(self, step: int, batch: list[Sample], grad_norm: float) -> None:
+    @torch.no_grad()
+    def token_advantages(
+        self, batch: list[Sample], of_answers: Tensor, old: list[Tensor], metrics: dict[str, float]
+    ) -> list[Tensor]:
+        if self.teacher is None:
+            return list(of_answers)
+        excess = [own - log_probs(self.teacher, s, self.temperature) for own, s in zip(old, batch, strict=True)]
+        parts = torch.arange(len(batch)).chunk(self.loss["updates"])
+        mean = torch.stack([torch.cat([excess[i] for i in part.tolist()]).mean() for part in parts]).mean()
+        self.errors["teacher_kl"].append((mean - metrics["teacher_kl"]).abs())
+        return [a - self.case.teacher.get("weight", 1.0) * e for a, e in zip(of_answers, excess, strict=True)]
+
+    def step(self, step: int, batch: list[Sample], metrics: dict[str, float]) -> None:
         model, loss, temperature = self.model, self.loss, self.temperature
         assert len(batch) == PROMPTS * ANSWERS, f"step {step} logged {len(batch)} samples"
         wanted = advantages(batch, loss["scale"])
@@ -116,13 +129,14 @@ class Replay:
             old, reference = ([log_probs(m, s, temperature) for s in batch] for m in (model, self.start))
             rows = torch.cat([distributions(model, s, temperature) for s in batch])
         engine = [torch.tensor(s["logprobs"]) for s in batch]
+        weights = self.token_advantages(batch, wanted, old, metrics)
         norms = []
         for part in torch.arange(len(batch)).chunk(loss["updates"]):
             self.optimizer.zero_grad()
             with straight_through(model, quantized):
                 losses = [
                     token_losses(
-                        loss, log_probs(model, batch[i], temperature), old[i], engine[i], reference[i], wanted[i]
+                        loss, log_probs(model, batch[i], temperature), old[i], engine[i], reference[i], weights[i]
                     )
                     for i in part.tolist()
                     if not (loss["mask_truncated"] and batch[i]["truncated"])
@@ -133,7 +147,7 @@ class Replay:
         self.errors["logprobs"].append((torch.cat(old) - torch.cat(engine)).abs().mean())
         self.errors["sampling"].append(sampling_bias(rows, torch.cat(old)))
         self.errors["advantages"].append((wanted - torch.tensor([s["advantage"] for s in batch])).abs().max())
-        self.errors["grad_norm"].append(abs(grad_norm * len(norms) / sum(norms) - 1))
+        self.errors["grad_norm"].append(abs(metrics["grad_norm"] * len(norms) / sum(norms) - 1))
 
     @torch.no_grad()
     def compare_exports(self, sample: Sample) -> None:
@@ -157,6 +171,6 @@ def compare(folder: pathlib.Path, case: Case) -> dict[str, float]:
     )
     replay = Replay(folder, case)
     for step in range(1, STEPS + 1):
-        replay.step(step, [s for s in samples if s["step"] == step], metrics[step - 1]["grad_norm"])
+        replay.step(step, [s for s in samples if s["step"] == step], metrics[step - 1])
     replay.compare_exports(samples[0])
     return {name: worst(values) for name, values in replay.errors.items()}

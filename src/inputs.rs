@@ -13,6 +13,7 @@ use crate::hub;
 use crate::model::Model;
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Rewards};
+use crate::teacher::Teacher;
 use crate::train::ProblemSet;
 
 /// Qwen2.5's are in the hundreds. docs/memory.md has what they cost.
@@ -30,6 +31,7 @@ pub struct Inputs<'r> {
     pub model: Model,
     /// The hub's commit, for a model from there.
     pub revision: Option<String>,
+    pub teacher: Option<Teacher>,
     pub train: Option<Dataset>,
     pub eval: Option<Dataset>,
     pub rewards: Rewards,
@@ -59,6 +61,9 @@ impl<'r> Inputs<'r> {
             }
         };
 
+        let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
+        let teacher = teacher.map(|settings| Teacher::open(settings, &model)).transpose()?;
+
         let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, reward::needs(&recipe.reward));
         let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
         let eval = recipe.data.eval.as_deref().map(load).transpose()?;
@@ -73,7 +78,7 @@ impl<'r> Inputs<'r> {
         if let Some(problem) = train.iter().chain(&eval).flat_map(|dataset| &dataset.problems).next() {
             rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
         }
-        Ok(Self { recipe, model, revision, train, eval, rewards })
+        Ok(Self { recipe, model, revision, teacher, train, eval, rewards })
     }
 
     pub fn train_problems(&self) -> &[Problem] {
@@ -86,7 +91,18 @@ impl<'r> Inputs<'r> {
     }
 
     pub fn setup(&self) -> Setup {
-        self.recipe.setup(&self.model.config, self.longest_prompt())
+        let mut setup = self.recipe.setup(&self.model.config, self.longest_prompt());
+        setup.teacher = self.teacher.as_ref().map(|teacher| teacher.setup.clone());
+        if let Some(sft) = &self.recipe.sft {
+            setup.workload = setup
+                .workload
+                .of_transcripts(sft.batch, self.train_problems().iter().flat_map(|problem| &problem.demonstration));
+        }
+        setup
+    }
+
+    pub fn teacher_model(&self) -> Option<&Model> {
+        self.teacher.as_ref().map(|teacher| teacher.model(&self.model))
     }
 
     /// The recipe's own warnings, and those that depend on the model.

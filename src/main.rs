@@ -20,6 +20,7 @@ mod reward;
 mod rollout;
 mod run;
 mod sequence;
+mod teacher;
 mod tensorboard;
 #[cfg(test)]
 #[path = "../tests/common/tiny_model.rs"]

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sequence {
     pub tokens: Vec<u32>,
     /// The spans of `tokens` that the model sampled: ascending, and none empty. Only these are scored and trained.
     pub sampled: Vec<Range<usize>>,
-    /// The engine's log-prob of each sampled token.
+    /// The engine's log-prob of each sampled token. A demonstration, whose replies stand in for samples, has none.
     pub logprobs: Vec<f32>,
 }
 
@@ -47,6 +50,24 @@ impl Sequence {
         let mut sequence = Self::default();
         tokens.iter().for_each(|&token| sequence.push_sampled(token, -1.0));
         sequence
+    }
+}
+
+/// A sequence with the prompt that it continues.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transcript {
+    pub prompt: Vec<u32>,
+    pub sequence: Sequence,
+}
+
+/// As an entry of `sequences` in `samples.jsonl`.
+impl Serialize for Transcript {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { prompt, sequence } = self;
+        let token_ids = [&prompt[..], &sequence.tokens].concat();
+        let mut sampled = vec![0; token_ids.len()];
+        sequence.sampled.iter().for_each(|span| sampled[prompt.len()..][span.clone()].fill(1));
+        json!({ "token_ids": token_ids, "sampled": sampled, "logprobs": sequence.logprobs }).serialize(serializer)
     }
 }
 

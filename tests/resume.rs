@@ -104,6 +104,19 @@ fn kills_change_nothing_with_lora() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 3, &["lora.rank=8", "optimizer.schedule=cosine"]);
 }
 
+const SELF_TAUGHT: [&str; 3] = ["teacher.name=self", "teacher.weights=q8_k", "rollout.weights=q4_k"];
+
+#[test]
+fn kills_change_nothing_with_a_teacher() {
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen2(), "cpu", 2, &SELF_TAUGHT[..2]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kills_change_nothing_with_a_teacher_on_cuda() {
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &SELF_TAUGHT);
+}
+
 #[test]
 #[ignore = "takes a minute"]
 fn fifty_kills_change_nothing() {

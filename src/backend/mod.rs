@@ -16,7 +16,7 @@ pub use choose::{DeviceChoice, open, open_beside, plan_aloud};
 pub use engine::{Append, BURST_STEPS, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampled, Sampling};
 pub use learner::{AdamStep, Backward, Learner, Scorer, Scores};
 pub use packing::{Packed, Segment, SharedPrompt};
-pub use setup::{KvFormat, Lora, MemoryLimits, MemoryPlan, Precision, Setup, Training, Workload};
+pub use setup::{KvFormat, Lora, MemoryLimits, MemoryPlan, Precision, Setup, TeacherSetup, Training, Workload};
 
 use crate::model::WeightSource;
 
@@ -30,6 +30,12 @@ pub trait Backend {
 
     /// Brings the weights that the engine and the learner read up to date, after `apply_gradient` or `write_state`.
     fn update_weights(&mut self) -> Result<()>;
+
+    /// Loads the model of `Setup::teacher`, which the plan has left room for.
+    fn load_teacher(&mut self, weights: &dyn WeightSource) -> Result<()>;
+
+    /// As `Learner::score`, in a turn of the teacher's own.
+    fn score_by_teacher(&mut self, batch: &Packed, temperature: f32) -> Result<Scores>;
 
     fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()>;
 
@@ -49,6 +55,7 @@ pub enum StatePart {
 }
 
 const ONLY_EVALUATES: &str = "this back end was built for evaluation only";
+const NO_TEACHER: &str = "this back end has no teacher";
 const NO_REFERENCE: &str = "the starting weights were not kept";
 
 /// A device that has been found, with nothing loaded on it yet.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Config, Layout, Role};
 use crate::quant::Format;
+use crate::sequence::Transcript;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,6 +44,12 @@ pub struct Training {
     pub lora: Option<Lora>,
 }
 
+#[derive(Clone, Debug)]
+pub struct TeacherSetup {
+    pub config: Config,
+    pub weights: Format,
+}
+
 /// The largest work that the back end will be given.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Workload {
@@ -51,6 +58,18 @@ pub struct Workload {
     pub answers_per_prompt: usize,
     pub longest_prompt: usize,
     pub max_tokens: usize,
+}
+
+impl Workload {
+    /// For steps of `rows` of these transcripts, while evaluation still needs what it did.
+    pub fn of_transcripts<'a>(self, rows: usize, transcripts: impl Iterator<Item = &'a Transcript>) -> Self {
+        let widen = |workload: Self, transcript: &Transcript| Self {
+            longest_prompt: workload.longest_prompt.max(transcript.prompt.len()),
+            max_tokens: workload.max_tokens.max(transcript.sequence.tokens.len()),
+            ..workload
+        };
+        transcripts.fold(Self { prompts: rows, answers_per_prompt: 1, ..self }, widen)
+    }
 }
 
 /// The recipe's `[memory]` table: what is unset is planned.
@@ -82,6 +101,7 @@ pub struct Setup {
     pub max_graph_batch: usize,
     /// `None` builds the engine alone, for evaluation.
     pub training: Option<Training>,
+    pub teacher: Option<TeacherSetup>,
     pub workload: Workload,
     pub memory: MemoryLimits,
     /// A resumed run's plan, which is kept while it fits and agrees with `memory`.
@@ -91,6 +111,12 @@ pub struct Setup {
 impl Setup {
     pub fn lora(&self) -> Option<Lora> {
         self.training.and_then(|training| training.lora)
+    }
+
+    /// The teacher as a model of its own, which is not trained. An evaluation has none.
+    pub fn of_teacher(&self) -> Option<Self> {
+        let TeacherSetup { config, weights } = self.training.and(self.teacher.clone())?;
+        Some(Self { config, weights, training: None, teacher: None, ..self.clone() })
     }
 
     /// The format of one of the model's matrices in the engine.

@@ -8,11 +8,12 @@ use clap::Args;
 use serde_json::{Map, Value};
 
 use super::Overrides;
+use crate::backend::{Setup, TeacherSetup};
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
 use crate::model::{Config, RandomWeights};
 use crate::progress::Progress;
-use crate::recipe::{Recipe, Source};
+use crate::recipe::{Recipe, Source, TeacherSettings};
 use crate::train::{State, Trace, Trainer, start_adapter};
 use crate::{backend, console};
 
@@ -44,9 +45,15 @@ impl Bench {
         let recipe = &self.recipe(&trace)?;
         recipe.warnings().iter().for_each(console::warn);
         let device = backend::open(recipe.device)?;
-        let setup = recipe.setup(&config, trace.longest_prompt());
+        let teacher =
+            recipe.teacher.as_ref().map(|teacher| TeacherSetup { config: config.clone(), weights: teacher.weights });
+        let setup = Setup { teacher, ..recipe.setup(&config, trace.longest_prompt()) };
         let plan = backend::plan_aloud(&*device, &setup)?;
-        let mut backend = device.load(&setup, plan, &RandomWeights { seed: recipe.seed, deviation: 0.02 })?;
+        let weights = RandomWeights { seed: recipe.seed, deviation: 0.02 };
+        let mut backend = device.load(&setup, plan, &weights)?;
+        if recipe.teacher.is_some() {
+            backend.load_teacher(&weights)?;
+        }
         if recipe.lora.is_some() {
             start_adapter(&mut *backend, &setup.trained_layout(), recipe.seed)?;
         }
@@ -79,7 +86,14 @@ impl Bench {
             }
             assignments.push(format!("{key}={value}"));
         }
-        Source::Defaults.load(&assignments)
+        let recipe = Source::Defaults.load(&assignments)?;
+        if recipe.sft.is_some() || recipe.teacher.as_ref().is_some_and(|teacher| teacher.name != TeacherSettings::SELF)
+        {
+            return Err(bad_input!(
+                "a benchmark reads no data and no other model: it takes no [sft], and only \"self\" as a teacher"
+            ));
+        }
+        Ok(recipe)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use serde_json::value::RawValue;
 
+use crate::sequence::Transcript;
+
 #[derive(Clone, Debug, Default)]
 pub struct Problem {
     /// The row's number in the data, from 1. Rows that are left out count too.
@@ -17,6 +19,8 @@ pub struct Problem {
     pub accepted: Vec<String>,
     /// The whole row, kept if a `command` reward needs it.
     pub row: Option<Box<RawValue>>,
+    /// What `[sft]` learns from, with the assistant's tokens as the sampled ones.
+    pub demonstration: Vec<Transcript>,
 }
 
 impl Problem {

@@ -105,6 +105,7 @@ impl<'run> RowReader<'run> {
             answer: answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned)),
             accepted,
             row: self.needs.row.then(|| row.to_json()),
+            demonstration: Vec::new(),
         }))
     }
 

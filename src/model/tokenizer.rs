@@ -72,6 +72,10 @@ impl Tokenizer {
         self.inner.token_to_id(&self.special_tokens.iter().find(|(known, _)| *known == name)?.1)
     }
 
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     pub fn chat_template(&self) -> Option<&str> {
         self.chat.as_ref().map(|chat| chat.source.as_str())
     }

@@ -6,16 +6,17 @@ use toml::{Table, Value};
 
 use super::settings::*;
 use super::suggest::suggest;
+use super::{SftSettings, TeacherSettings};
 use crate::backend::MemoryLimits;
 use crate::data::DataSettings;
 use crate::error::bad_input;
 use crate::reward::RewardSettings;
 
 /// The keys whose values may be paths.
-pub const PATHS: [&str; 4] = ["model.name", "data.train", "data.eval", "reward_folder"];
+pub const PATHS: [&str; 5] = ["model.name", "teacher.name", "data.train", "data.eval", "reward_folder"];
 
 /// Every table's name and keys, the top level first.
-fn tables() -> [(&'static str, &'static [&'static str]); 12] {
+fn tables() -> [(&'static str, &'static [&'static str]); 14] {
     [
         ("", fields::<Recipe>()),
         ("memory", fields::<MemoryLimits>()),
@@ -24,6 +25,8 @@ fn tables() -> [(&'static str, &'static [&'static str]); 12] {
         ("data", fields::<DataSettings>()),
         ("rollout", fields::<RolloutSettings>()),
         ("reward", fields::<RewardSettings>()),
+        ("sft", fields::<SftSettings>()),
+        ("teacher", fields::<TeacherSettings>()),
         ("loss", fields::<LossSettings>()),
         ("optimizer", fields::<OptimizerSettings>()),
         ("eval", fields::<EvalSettings>()),

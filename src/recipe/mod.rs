@@ -6,6 +6,7 @@ mod keys;
 mod settings;
 mod source;
 mod suggest;
+mod supervision;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -13,3 +14,4 @@ mod validate;
 pub use builtin::Builtin;
 pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
 pub use source::Source;
+pub use supervision::{SftSettings, TeacherSettings};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::{SftSettings, TeacherSettings};
 use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, StoredType};
@@ -25,6 +26,8 @@ pub struct Recipe {
     pub data: DataSettings,
     pub rollout: RolloutSettings,
     pub reward: Vec<RewardSettings>,
+    pub sft: Option<SftSettings>,
+    pub teacher: Option<TeacherSettings>,
     pub loss: LossSettings,
     pub optimizer: OptimizerSettings,
     pub eval: EvalSettings,
@@ -45,6 +48,8 @@ impl Default for Recipe {
             data: DataSettings::default(),
             rollout: RolloutSettings::default(),
             reward: vec![RewardSettings::default()],
+            sft: None,
+            teacher: None,
             loss: LossSettings::default(),
             optimizer: OptimizerSettings::default(),
             eval: EvalSettings::default(),
@@ -67,7 +72,7 @@ impl Recipe {
         }
     }
 
-    /// What a back end needs to train this recipe.
+    /// What a back end needs to train this recipe, but for what only its inputs tell.
     pub fn setup(&self, config: &Config, longest_prompt: usize) -> Setup {
         let rollout = &self.rollout;
         Setup {
@@ -77,6 +82,7 @@ impl Recipe {
             kv: rollout.kv,
             max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
             training: Some(Training { matched: rollout.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
+            teacher: None,
             workload: Workload {
                 prompts: rollout.prompts,
                 answers_per_prompt: rollout.answers,

@@ -15,7 +15,7 @@ fn require(holds: bool, key: &str, value: impl Display, wanted: impl Display) ->
     if holds { Ok(()) } else { Err(bad_input!("`{key}` is {value}, but must be {wanted}")) }
 }
 
-fn count(key: &str, value: usize, least: usize) -> Result<()> {
+pub(super) fn count(key: &str, value: usize, least: usize) -> Result<()> {
     require((least..=LARGEST_COUNT).contains(&value), key, value, format_args!("from {least} to {LARGEST_COUNT}"))
 }
 
@@ -23,7 +23,7 @@ fn positive(key: &str, value: f64) -> Result<()> {
     require(value > 0.0 && value.is_finite(), key, value, "a finite number above 0")
 }
 
-fn not_negative(key: &str, value: f64) -> Result<()> {
+pub(super) fn not_negative(key: &str, value: f64) -> Result<()> {
     require(value >= 0.0 && value.is_finite(), key, value, "a finite number, 0 or more")
 }
 
@@ -50,6 +50,7 @@ impl Recipe {
             lora.alpha.map_or(Ok(()), |alpha| positive("lora.alpha", alpha))?;
         }
         self.validate_rollout()?;
+        self.validate_supervision()?;
         self.validate_loss()?;
         self.validate_optimizer()
     }
@@ -58,9 +59,9 @@ impl Recipe {
         let rollout = &self.rollout;
         count("rollout.prompts", rollout.prompts, 1)?;
         let reason = "at least 2: an answer's advantage comes from comparing it with others to the same prompt";
-        require(rollout.answers >= 2, "rollout.answers", rollout.answers, reason)?;
-        count("rollout.answers", rollout.answers, 2)?;
-        count("rollout.prompts x rollout.answers", rollout.prompts * rollout.answers, 2)?;
+        require(rollout.answers >= 2 || self.teacher.is_some(), "rollout.answers", rollout.answers, reason)?;
+        count("rollout.answers", rollout.answers, 1)?;
+        count("rollout.prompts x rollout.answers", rollout.prompts * rollout.answers, 1)?;
         count("rollout.max_tokens", rollout.max_tokens, 1)?;
         count("rollout.max_graph_batch", rollout.max_graph_batch, 0)?;
         count("rollout.refill", rollout.refill, 0)?;

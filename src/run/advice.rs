@@ -20,14 +20,15 @@ pub struct Advisor {
 }
 
 impl Advisor {
-    pub fn review(&mut self, recipe: &Recipe, batch: &Batch, metrics: &Metrics) -> Vec<String> {
+    pub fn review(&mut self, recipe: &Recipe, batch: Option<&Batch>, metrics: &Metrics) -> Vec<String> {
         let first_time = |applies: bool, told: &mut bool| applies && !std::mem::replace(told, true);
         let mut warnings = Vec::new();
         if metrics.updates_skipped > 0 {
             warnings.push(format!("step {}: the gradient was not finite, so its update was skipped", metrics.step));
         }
-        let learned_nothing =
-            metrics.groups_with_signal == 0.0 || metrics.tokens_trained + metrics.updates_skipped == 0;
+        let Some(batch) = batch else { return warnings };
+        let learned_nothing = (metrics.groups_with_signal == 0.0 && recipe.teacher.is_none())
+            || metrics.tokens_trained + metrics.updates_skipped == 0;
         self.steps_without_signal = if learned_nothing { self.steps_without_signal + 1 } else { 0 };
         if first_time(self.steps_without_signal >= STEPS_WITHOUT_SIGNAL, &mut self.told_of_signal) {
             warnings.push(no_signal(batch, metrics));

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::RunFolder;
 use crate::data::Problem;
+use crate::model::Tokenizer;
+use crate::sequence::Transcript;
 use crate::tensorboard;
 use crate::train::{Batch, Evaluation, Metrics};
 
@@ -75,6 +77,29 @@ impl Logs {
             })
         });
         self.samples.append(lines.take(usize::try_from(count).unwrap_or(usize::MAX)))
+    }
+
+    /// As `write_samples`, for a warm start's rows.
+    pub fn write_demonstrations(
+        &mut self,
+        step: u64,
+        rows: &[&Problem],
+        tokenizer: &Tokenizer,
+        count: i64,
+    ) -> Result<()> {
+        let line = |problem: &&Problem| {
+            let replies = problem.demonstration.iter().flat_map(|Transcript { sequence, .. }| {
+                sequence.sampled.iter().map(|span| tokenizer.decode(&sequence.tokens[span.clone()]))
+            });
+            let completion = replies.collect::<Result<Vec<_>>>()?.join("\n");
+            let mut line = json!({ "step": step, "prompt": problem.prompt, "completion": completion });
+            if count < 0 {
+                line["sequences"] = serde_json::to_value(&problem.demonstration)?;
+            }
+            Ok(line)
+        };
+        let lines = rows.iter().take(usize::try_from(count).unwrap_or(usize::MAX)).map(line);
+        self.samples.append(lines.collect::<Result<Vec<_>>>()?)
     }
 
     /// For the saver to sync: a checkpoint must not outlast the lines of its steps.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::inputs::Inputs;
+use crate::model::Model;
 use crate::recipe::Recipe;
 use crate::{console, hub};
 
@@ -10,6 +11,8 @@ use crate::{console, hub};
 pub struct Origin {
     pub model_revision: Option<String>,
     pub weights_hash: String,
+    pub teacher_revision: Option<String>,
+    pub teacher_hash: Option<String>,
     pub train_revision: Option<String>,
     pub train_hash: Option<String>,
     pub eval_revision: Option<String>,
@@ -21,6 +24,8 @@ impl Origin {
         Self {
             model_revision: inputs.revision.clone(),
             weights_hash: inputs.model.fingerprint(),
+            teacher_revision: inputs.teacher.as_ref().and_then(|teacher| teacher.revision.clone()),
+            teacher_hash: inputs.teacher_model().map(Model::fingerprint),
             train_revision: inputs.train.as_ref().and_then(|dataset| dataset.revision.clone()),
             train_hash: inputs.train.as_ref().map(|dataset| dataset.hash.clone()),
             eval_revision: inputs.eval.as_ref().and_then(|dataset| dataset.revision.clone()),
@@ -37,6 +42,9 @@ impl Origin {
         };
         let mut pinned = recipe.clone();
         pin(&mut pinned.model.name, &as_run.model.name, &self.model_revision);
+        if let (Some(teacher), Some(teacher_as_run)) = (&mut pinned.teacher, &as_run.teacher) {
+            pin(&mut teacher.name, &teacher_as_run.name, &self.teacher_revision);
+        }
         pin(&mut pinned.data.train, &as_run.data.train, &self.train_revision);
         if let (Some(eval), Some(eval_as_run)) = (&mut pinned.data.eval, &as_run.data.eval) {
             pin(eval, eval_as_run, &self.eval_revision);
@@ -72,6 +80,10 @@ impl Origin {
                 describe(earlier),
                 describe(self)
             ));
+        }
+        if self.teacher_hash != earlier.teacher_hash {
+            let (before, now) = (show(&earlier.teacher_hash), show(&self.teacher_hash));
+            changes.push(format!("teacher.name: its weights' hash was {before}, now {now}"));
         }
         for (key, before, now) in
             [("data.train", &earlier.train_hash, &self.train_hash), ("data.eval", &earlier.eval_hash, &self.eval_hash)]

@@ -12,7 +12,7 @@ use super::summary::Summary;
 use crate::inputs::Inputs;
 use crate::interrupt::Interrupted;
 use crate::progress::Progress;
-use crate::train::{Evaluation, Observer, RewardFailed, Trainer, evaluate, timed};
+use crate::train::{Batch, Evaluation, Metrics, Observer, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
 /// No later update can show that the weights are still sound.
@@ -73,9 +73,8 @@ impl Session<'_, '_> {
 
     fn step(&mut self, advisor: &mut Advisor) -> Result<()> {
         let recipe = self.trainer.recipe;
-        let (batch, mut metrics) = self.trainer.step(&mut self.inputs.training_set(), &self.progress)?;
+        let (batch, mut metrics) = self.train_and_log_samples()?;
         let state = self.trainer.state;
-        self.logs.write_samples(state.step, &batch, self.inputs.train_problems(), recipe.log.samples)?;
         let is_last = state.step == recipe.steps;
         let diverged = state.skipped_in_a_row >= if is_last { MOST_SKIPPED_AT_THE_END } else { MOST_SKIPPED_UPDATES };
 
@@ -102,11 +101,24 @@ impl Session<'_, '_> {
             self.announce(evaluation);
         }
         self.summary.add_step(&metrics);
-        advisor.review(recipe, &batch, &metrics).iter().for_each(|warning| self.progress.warn(warning));
+        advisor.review(recipe, batch.as_ref(), &metrics).iter().for_each(|warning| self.progress.warn(warning));
         if diverged {
             bail!("the gradient was not finite in {} updates in a row, {DIVERGED}", state.skipped_in_a_row);
         }
         evaluated.map(drop)
+    }
+
+    /// A warm start samples no batch.
+    fn train_and_log_samples(&mut self) -> Result<(Option<Batch>, Metrics)> {
+        let (recipe, mut set) = (self.trainer.recipe, self.inputs.training_set());
+        if let Some(sft) = &recipe.sft {
+            let (rows, metrics) = self.trainer.supervised_step(&set, sft.batch, &self.progress)?;
+            self.logs.write_demonstrations(metrics.step, &rows, &set.model.tokenizer, recipe.log.samples)?;
+            return Ok((None, metrics));
+        }
+        let (batch, metrics) = self.trainer.step(&mut set, &self.progress)?;
+        self.logs.write_samples(metrics.step, &batch, set.problems, recipe.log.samples)?;
+        Ok((Some(batch), metrics))
     }
 
     /// Fails for weights that have diverged.

@@ -149,6 +149,7 @@ fn load_trainer<'r>(
     check_disk(&launch.folder, recipe, &layout, &Layout::model(&setup.config), state.step)?;
     let plan = backend::plan_aloud(device, &setup)?;
     let mut backend = device.load(&setup, plan, &inputs.model)?;
+    inputs.teacher_model().map_or(Ok(()), |teacher| backend.load_teacher(teacher))?;
     match earlier {
         Some(earlier) => earlier.checkpoint.restore(&mut *backend, &layout)?,
         None if recipe.lora.is_some() => start_adapter(&mut *backend, &layout, recipe.seed)?,

@@ -8,7 +8,7 @@ use super::monitor::{Monitor, Stage};
 use super::optimizer::{LossScale, learning_rate};
 use super::pack::{MicroBatch, pack};
 use super::state::State;
-use crate::backend::{AdamStep, Backend, Learner, Precision, Scorer};
+use crate::backend::{AdamStep, Backend, Learner, Packed, Precision, Scorer, Scores};
 use crate::recipe::Recipe;
 
 pub struct Learning<'a> {
@@ -26,6 +26,7 @@ pub struct Update {
     pub lr: f64,
     pub loss_scale: Option<f64>,
     pub has_reference: bool,
+    pub has_teacher: bool,
 }
 
 impl Update {
@@ -47,6 +48,7 @@ struct EarlierLogProbs {
     /// `None` in the first update, whose own forward pass gives them.
     old: Option<Vec<f32>>,
     reference: Option<Vec<f32>>,
+    teacher: Option<Vec<f32>>,
 }
 
 impl Learning<'_> {
@@ -65,23 +67,11 @@ impl Learning<'_> {
     }
 
     fn prepare<'a>(&self, backend: &mut dyn Backend, minibatches: &'a [Minibatch<'a>]) -> Result<Vec<Prepared<'a>>> {
-        let mut learner = backend.learner()?;
-        let mut score = |scorer, batch: &MicroBatch<'_>| {
-            self.monitor.interrupt.check()?;
-            let scores = self.monitor.run(Stage::LogProbs, || learner.score(scorer, &batch.packed, self.temperature()));
-            scores.map(|scores| scores.logprobs)
-        };
         let mut all = Vec::new();
         for minibatch in minibatches {
             let mut prepared = Prepared { minibatch, micro_batches: Vec::new(), is_first: all.is_empty() };
             for batch in pack(&minibatch.prompts, self.micro_batch_tokens) {
-                let mut earlier = EarlierLogProbs::default();
-                if !prepared.is_first {
-                    earlier.old = Some(score(Scorer::Policy, &batch)?);
-                }
-                if self.has_reference() {
-                    earlier.reference = Some(score(Scorer::Reference, &batch)?);
-                }
+                let earlier = self.earlier_logprobs(backend, &batch.packed, prepared.is_first)?;
                 prepared.micro_batches.push((batch, earlier));
             }
             all.push(prepared);
@@ -89,10 +79,30 @@ impl Learning<'_> {
         Ok(all)
     }
 
+    fn earlier_logprobs(&self, backend: &mut dyn Backend, batch: &Packed, is_first: bool) -> Result<EarlierLogProbs> {
+        let temperature = self.temperature();
+        let timed = |score: &mut dyn FnMut() -> Result<Scores>| -> Result<_> {
+            self.monitor.interrupt.check()?;
+            Ok(Some(self.monitor.run(Stage::LogProbs, score)?.logprobs))
+        };
+        let mut earlier = EarlierLogProbs::default();
+        if !is_first {
+            earlier.old = timed(&mut || backend.learner()?.score(Scorer::Policy, batch, temperature))?;
+        }
+        if self.has_reference() {
+            earlier.reference = timed(&mut || backend.learner()?.score(Scorer::Reference, batch, temperature))?;
+        }
+        if self.recipe.teacher.is_some() {
+            earlier.teacher = timed(&mut || backend.score_by_teacher(batch, temperature))?;
+        }
+        Ok(earlier)
+    }
+
     /// A gradient that is not finite never reaches the weights.
     fn update(&self, backend: &mut dyn Backend, prepared: &Prepared<'_>, state: &mut State) -> Result<Update> {
         let lr = learning_rate(&self.recipe.optimizer, state.step, self.recipe.steps);
-        let mut update = Update { grad_norm: f64::NAN, lr, has_reference: self.has_reference(), ..Update::default() };
+        let (has_reference, has_teacher) = (self.has_reference(), self.recipe.teacher.is_some());
+        let mut update = Update { grad_norm: f64::NAN, lr, has_reference, has_teacher, ..Update::default() };
         for scale in self.loss_scales(prepared.minibatch, state) {
             update.loss_scale = scale.map(|scale| scale.factor(prepared.minibatch.tokens));
             let factor = update.loss_scale.unwrap_or(1.0);
@@ -129,7 +139,7 @@ impl Learning<'_> {
         prepared: &Prepared<'_>,
         loss_scale: f64,
     ) -> Result<Totals> {
-        let (monitor, mut loss) = (self.monitor, Loss::new(&self.recipe.loss));
+        let (monitor, mut loss) = (self.monitor, Loss::new(self.recipe));
         let tokens = prepared.micro_batches.iter().map(|(batch, _)| batch.packed.targets.len()).sum();
         monitor.observer.begin("update");
         for (batch, earlier) in &prepared.micro_batches {
@@ -143,6 +153,7 @@ impl Learning<'_> {
                     current: &scores.logprobs,
                     old: earlier.old.as_ref().unwrap_or(&scores.logprobs),
                     reference: earlier.reference.as_deref(),
+                    teacher: earlier.teacher.as_deref(),
                 };
                 let d_logprobs = loss.add(&batch.sequences, logprobs, &scores.entropies);
                 backward(&d_logprobs.iter().map(|d_logprob| (d_logprob * loss_scale) as f32).collect::<Vec<_>>())
@@ -169,6 +180,6 @@ impl Learning<'_> {
     }
 
     fn temperature(&self) -> f32 {
-        self.recipe.rollout.temperature as f32
+        if self.recipe.sft.is_some() { 1.0 } else { self.recipe.rollout.temperature as f32 }
     }
 }

@@ -28,6 +28,8 @@ pub struct Metrics {
     pub lr: f64,
     pub entropy: Option<f64>,
     pub kl: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_kl: Option<f64>,
     pub clip_fraction: Option<f64>,
     pub logprob_gap: Option<f64>,
     pub loss_scale: Option<f64>,
@@ -48,15 +50,7 @@ impl Metrics {
     pub fn new(step: u64, batch: &Batch, reward_names: &[String], updates: &[Update]) -> Self {
         let samples = |value: fn(&Sample) -> f64| mean(batch.all_samples().map(value)).unwrap_or_default();
         let groups = |test: fn(&Group) -> bool| share(batch.all_groups().map(test)).unwrap_or_default();
-        let applied = || updates.iter().filter(|update| update.was_applied());
-        let per_update = |value: fn(&Update) -> Option<f64>| mean(applied().filter_map(value));
-        let per_token = |sum: fn(&Update) -> Option<f64>| {
-            let trained = applied().filter(|update| update.totals.tokens > 0);
-            mean(trained.filter_map(|update| Some(sum(update)? / update.totals.tokens as f64)))
-        };
         Self {
-            step,
-            timestamp: SystemTime::UNIX_EPOCH.elapsed().ok().map(|elapsed| elapsed.as_secs_f64()),
             reward: samples(|sample| sample.reward),
             each_reward: each_reward(reward_names, &batch.all_samples().collect::<Vec<_>>()),
             response_tokens: samples(|sample| sample.tokens() as f64),
@@ -64,23 +58,40 @@ impl Metrics {
             groups_all_right: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] >= 1.0)),
             groups_all_wrong: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] <= 0.0)),
             groups_with_signal: groups(Group::has_signal),
-            loss: per_update(|update| Some(update.totals.loss)),
-            grad_norm: per_update(|update| Some(update.grad_norm)),
-            lr: updates[0].lr,
-            entropy: per_token(|update| Some(update.totals.entropy)),
-            kl: per_token(|update| update.has_reference.then_some(update.totals.kl)),
-            clip_fraction: per_token(|update| Some(update.totals.clipped as f64)),
-            logprob_gap: per_token(|update| Some(update.totals.gap)),
-            loss_scale: per_update(|update| update.loss_scale),
-            updates_skipped: updates.len() - applied().count(),
+            clip_fraction: per_token(updates, |update| Some(update.totals.clipped as f64)),
+            logprob_gap: per_token(updates, |update| Some(update.totals.gap)),
             tokens_generated: batch.all_samples().map(Sample::tokens).sum(),
-            tokens_trained: applied().map(|update| update.totals.tokens).sum(),
             graph_replays: batch.decoding.graph_replays,
             eager_steps: batch.decoding.eager_steps,
             queued: batch.decoding.queued,
+            ..Self::of_updates(step, updates)
+        }
+    }
+
+    /// What a step has even if it sampled nothing.
+    pub fn of_updates(step: u64, updates: &[Update]) -> Self {
+        let applied = || updates.iter().filter(|update| update.was_applied());
+        let per_update = |value: fn(&Update) -> Option<f64>| mean(applied().filter_map(value));
+        Self {
+            step,
+            timestamp: SystemTime::UNIX_EPOCH.elapsed().ok().map(|elapsed| elapsed.as_secs_f64()),
+            loss: per_update(|update| Some(update.totals.loss)),
+            grad_norm: per_update(|update| Some(update.grad_norm)),
+            lr: updates[0].lr,
+            entropy: per_token(updates, |update| Some(update.totals.entropy)),
+            kl: per_token(updates, |update| update.has_reference.then_some(update.totals.kl)),
+            teacher_kl: per_token(updates, |update| update.has_teacher.then_some(update.totals.teacher_kl)),
+            loss_scale: per_update(|update| update.loss_scale),
+            updates_skipped: updates.len() - applied().count(),
+            tokens_trained: applied().map(|update| update.totals.tokens).sum(),
             ..Self::default()
         }
     }
+}
+
+fn per_token(updates: &[Update], sum: fn(&Update) -> Option<f64>) -> Option<f64> {
+    let trained = updates.iter().filter(|update| update.was_applied() && update.totals.tokens > 0);
+    mean(trained.filter_map(|update| Some(sum(update)? / update.totals.tokens as f64)))
 }
 
 /// Each reward's unweighted mean, as `reward/NAME`.

@@ -12,6 +12,7 @@ mod optimizer;
 mod pack;
 mod state;
 mod statistics;
+mod supervised;
 mod task;
 mod trace;
 mod weigh;
@@ -52,7 +53,7 @@ impl Trainer<'_> {
         let mut state = State { step: self.state.step + 1, ..self.state };
 
         let mut batch = collect(&mut *self.backend.engine(), task, recipe, &mut state, monitor)?;
-        let minibatches = weigh(&mut batch.groups, &recipe.loss, recipe.rollout.max_tokens);
+        let minibatches = weigh(&mut batch.groups, recipe);
         let learning = Learning { recipe, micro_batch_tokens, monitor };
         let updates = learning.learn(&mut *self.backend, &minibatches, &mut state)?;
 

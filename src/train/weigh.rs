@@ -3,12 +3,13 @@
 use super::batch::{Group, Sample};
 use super::minibatch::{Minibatch, Weighted, WeightedPrompt};
 use super::statistics::{deviation, mean};
-use crate::recipe::{LossKind, LossSettings, Scale};
+use crate::recipe::{LossKind, Recipe, Scale};
 
 /// Sets each sample's advantage, and splits the groups among the step's updates.
-pub fn weigh<'a>(groups: &'a mut [Group], settings: &LossSettings, max_tokens: usize) -> Vec<Minibatch<'a>> {
+pub fn weigh<'a>(groups: &'a mut [Group], recipe: &Recipe) -> Vec<Minibatch<'a>> {
+    let settings = &recipe.loss;
     assign_advantages(groups, settings.scale());
-    groups.chunks(groups.len() / settings.updates).map(|groups| minibatch(groups, settings, max_tokens)).collect()
+    groups.chunks(groups.len() / settings.updates).map(|groups| minibatch(groups, recipe)).collect()
 }
 
 fn assign_advantages(groups: &mut [Group], scale: Scale) {
@@ -27,10 +28,11 @@ fn assign_advantages(groups: &mut [Group], scale: Scale) {
     }
 }
 
-fn minibatch<'a>(groups: &'a [Group], settings: &LossSettings, max_tokens: usize) -> Minibatch<'a> {
+fn minibatch<'a>(groups: &'a [Group], recipe: &Recipe) -> Minibatch<'a> {
+    let (settings, max_tokens) = (&recipe.loss, recipe.rollout.max_tokens);
     let samples = || groups.iter().flat_map(|group| &group.samples);
     let counts = |sample: &&Sample| !(settings.mask_truncated && sample.answer.truncated);
-    let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0;
+    let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0 || recipe.teacher.is_some();
     let (answers, tokens) = (samples().count(), samples().filter(counts).map(Sample::tokens).sum());
 
     let weighted = |sample: &'a Sample| {
@@ -53,7 +55,14 @@ fn minibatch<'a>(groups: &'a [Group], settings: &LossSettings, max_tokens: usize
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::recipe::LossSettings;
     use crate::train::batch::tests::group;
+
+    fn with(loss: LossSettings) -> Recipe {
+        let mut recipe = Recipe { loss, ..Recipe::default() };
+        recipe.rollout.max_tokens = 10;
+        recipe
+    }
 
     fn advantages(groups: &[&[f64]], scale: Scale) -> Vec<f64> {
         let mut groups: Vec<_> = groups.iter().map(|rewards| group(rewards)).collect();
@@ -81,7 +90,7 @@ mod tests {
     fn each_loss_has_its_own_divisor() {
         for (kind, divisor) in [(LossKind::Dapo, 6.0), (LossKind::Grpo, 9.0), (LossKind::DrGrpo, 30.0)] {
             let mut groups = [group(&[0.0, 0.0, 1.0])];
-            let minibatches = weigh(&mut groups, &LossSettings { kind, ..LossSettings::default() }, 10);
+            let minibatches = weigh(&mut groups, &with(LossSettings { kind, ..LossSettings::default() }));
             assert_eq!(minibatches[0].prompts[0].sequences[2].divisor, divisor, "{kind}");
         }
     }
@@ -90,7 +99,7 @@ mod tests {
     fn answers_without_a_gradient_are_left_out_but_only_masked_ones_stop_counting() {
         let mut groups = [group(&[0.0, 1.0, 1.0]), group(&[1.0, 1.0])];
         groups[0].samples[2].answer.truncated = true;
-        let minibatches = weigh(&mut groups, &LossSettings { mask_truncated: true, ..LossSettings::default() }, 10);
+        let minibatches = weigh(&mut groups, &with(LossSettings { mask_truncated: true, ..LossSettings::default() }));
         let kept: Vec<_> = minibatches[0].prompts.iter().map(|prompt| prompt.sequences.len()).collect();
         assert_eq!((kept, minibatches[0].tokens), (vec![2, 0], 3 + 3));
     }

@@ -61,6 +61,7 @@ fn load(model: &Model, tokens: usize) -> Box<dyn Backend> {
         training: Some(Training::default()),
         workload: Workload { prompts: 1, answers_per_prompt: 2, longest_prompt: tokens, max_tokens: tokens },
         memory: MemoryLimits::default(),
+        teacher: None,
         earlier_plan: None,
     };
     Cpu.load(&setup, Cpu.plan(&setup).unwrap().plan, model).unwrap()

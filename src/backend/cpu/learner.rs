@@ -50,20 +50,8 @@ enum Keep {
     Graphs,
 }
 
-impl CpuLearner<'_> {
-    fn pass<'a>(&self, network: &'a Network, batch: &'a Packed, temperature: f32) -> Result<Pass<'a>> {
-        let (rows, planned) = (batch.rows(), self.plan.micro_batch_tokens);
-        ensure!(rows <= planned, "a micro-batch has {rows} rows, and the plan allows {planned}");
-        Ok(Pass {
-            network,
-            batch,
-            temperature,
-            context: Context::new(batch),
-            scored_rows: batch.scored.iter().cloned().flatten().map(|row| row as u32).collect(),
-            chunk_rows: HEAD_CHUNK_LOGITS / network.embedding.variable.dim(0)?,
-            tape: Vec::new(),
-        })
-    }
+pub fn score(network: &Network, plan: MemoryPlan, batch: &Packed, temperature: f32) -> Result<Scores> {
+    Pass::new(network, plan, batch, temperature)?.forward(Keep::Nothing)
 }
 
 impl Learner for CpuLearner<'_> {
@@ -72,11 +60,11 @@ impl Learner for CpuLearner<'_> {
             Scorer::Policy => self.policy,
             Scorer::Reference => self.reference.context(NO_REFERENCE)?,
         };
-        self.pass(network, batch, temperature)?.forward(Keep::Nothing)
+        score(network, self.plan, batch, temperature)
     }
 
     fn forward<'a>(&'a mut self, batch: &'a Packed, temperature: f32) -> Result<(Scores, Backward<'a>)> {
-        let mut pass = self.pass(self.policy, batch, temperature)?;
+        let mut pass = Pass::new(self.policy, self.plan, batch, temperature)?;
         let scores = pass.forward(if self.plan.recompute { Keep::Inputs } else { Keep::Graphs })?;
         Ok((scores, Box::new(|d_logprobs| pass.backward(d_logprobs, self.state, &mut self.gradient))))
     }
@@ -91,7 +79,21 @@ impl Learner for CpuLearner<'_> {
     }
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    fn new(network: &'a Network, plan: MemoryPlan, batch: &'a Packed, temperature: f32) -> Result<Self> {
+        let (rows, planned) = (batch.rows(), plan.micro_batch_tokens);
+        ensure!(rows <= planned, "a micro-batch has {rows} rows, and the plan allows {planned}");
+        Ok(Self {
+            network,
+            batch,
+            temperature,
+            context: Context::new(batch),
+            scored_rows: batch.scored.iter().cloned().flatten().map(|row| row as u32).collect(),
+            chunk_rows: HEAD_CHUNK_LOGITS / network.embedding.variable.dim(0)?,
+            tape: Vec::new(),
+        })
+    }
+
     fn forward(&mut self, keep: Keep) -> Result<Scores> {
         let mut record = |input, output| match keep {
             Keep::Nothing => {}

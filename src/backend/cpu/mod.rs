@@ -20,7 +20,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 
-use super::{Backend, Device, Engine, Learner, MemoryPlan, ONLY_EVALUATES, Planned, Setup, StatePart};
+use super::{
+    Backend, Device, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Planned, Scores, Setup, StatePart,
+};
 use crate::model::WeightSource;
 use crate::quant::Format;
 use engine::CpuEngine;
@@ -70,7 +72,7 @@ impl Device for Cpu {
         let state = setup.training.map(|_| State::new(setup, weights)).transpose()?;
         let (engine, learner) = networks(setup, weights)?;
         let reference = setup.training.is_some_and(|training| training.reference).then(|| learner.clone());
-        Ok(Box::new(CpuBackend { setup: setup.clone(), plan, engine, learner, reference, state }))
+        Ok(Box::new(CpuBackend { setup: setup.clone(), plan, engine, learner, reference, teacher: None, state }))
     }
 }
 
@@ -80,6 +82,7 @@ struct CpuBackend {
     engine: Network,
     learner: Network,
     reference: Option<Network>,
+    teacher: Option<Network>,
     /// `None` for an engine alone.
     state: Option<State>,
 }
@@ -102,6 +105,16 @@ impl Backend for CpuBackend {
         self.learner.layers.clear();
         (self.engine, self.learner) = networks(&self.setup, state)?;
         Ok(())
+    }
+
+    fn load_teacher(&mut self, weights: &dyn WeightSource) -> Result<()> {
+        let setup = self.setup.of_teacher().context(NO_TEACHER)?;
+        self.teacher = Some(Network::new(&setup.config, weights, setup.weights)?);
+        Ok(())
+    }
+
+    fn score_by_teacher(&mut self, batch: &Packed, temperature: f32) -> Result<Scores> {
+        learner::score(self.teacher.as_ref().context(NO_TEACHER)?, self.plan, batch, temperature)
     }
 
     fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {

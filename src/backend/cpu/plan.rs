@@ -45,7 +45,7 @@ impl Costs {
         let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };
         Self {
             // The mapped weight files, and what the allocator holds back, come to about one more model.
-            fixed: 4 * (fixed + model),
+            fixed: 4 * (fixed + model) + setup.of_teacher().map_or(0, |teacher| Self::new(&teacher).fixed),
             kv_token: 4 * 2 * config.layers.len() * config.heads().kv_width(),
             kept_row: row_bytes(config.layers.len() * layer + config.vocab),
             recomputed_row: row_bytes(config.layers.len() * config.hidden),

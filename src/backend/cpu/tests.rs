@@ -39,6 +39,7 @@ impl Fixture {
             training: Some(Training::default()),
             workload: Workload { prompts: 3, answers_per_prompt: 2, longest_prompt: 70, max_tokens: 70 },
             memory: MemoryLimits::default(),
+            teacher: None,
             earlier_plan: None,
         };
         Self { model, setup, _folder: folder }

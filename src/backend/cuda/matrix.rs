@@ -20,7 +20,7 @@ pub struct Matrix {
 pub enum Storage {
     /// One row-major copy, for the engine and the learner alike.
     Half(Buffer<Half>),
-    /// For an engine with no learner.
+    /// For a model that is not trained. The learner's passes dequantize it each time.
     Quantized(Buffer<u8>),
     /// The engine's copy and the learner's. If `matched`, the second is the first, dequantized.
     Both { quantized: Buffer<u8>, half: Buffer<Half>, matched: bool },
@@ -84,7 +84,7 @@ impl Matrix {
     pub fn half(&self) -> Buffer<Half> {
         match self.storage {
             Storage::Half(half) | Storage::Both { half, .. } => half,
-            Storage::Quantized(_) => unreachable!("a network that the learner runs is carved with 16-bit copies"),
+            Storage::Quantized(_) => unreachable!("this matrix has no 16-bit copy"),
         }
     }
 

@@ -9,6 +9,7 @@ mod network;
 mod ops;
 mod plan;
 mod runtime;
+mod teacher;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -26,9 +27,10 @@ use self::learner::{LearnerBuffers, LearnerParts};
 use self::network::Network;
 use self::ops::Workspace;
 use self::runtime::{Blas, Buffer, Card, Carver, Compiler, Gpu};
+use self::teacher::Teacher;
 use self::transfer::{Transfer, TransferBuffers};
 use self::weights::{RunWeights, Trained};
-use super::{Backend, Engine, Learner, MemoryPlan, ONLY_EVALUATES, Setup, StatePart};
+use super::{Backend, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Scores, Setup, StatePart};
 use crate::model::WeightSource;
 
 /// What every network needs of the card, whichever has the turn.
@@ -44,6 +46,7 @@ struct CudaBackend {
     transfer: Transfer,
     policy: Network,
     reference: Option<Network>,
+    teacher: Option<Teacher>,
     /// Last, as it frees the memory and the modules that the others point to.
     context: Context,
 }
@@ -58,7 +61,7 @@ impl CudaBackend {
 
         // Kernels compile in the background, in the order in which they are asked for here.
         let compiler = Rc::new(Compiler::new(card.target, setup.precision)?);
-        let transfer = Transfer::new(&compiler, setup, &policy, TransferBuffers::carve(&mut turn(), &policy));
+        let transfer = Transfer::new(&compiler, setup, TransferBuffers::carve(&mut turn(), &policy));
         let policy = Network::new(&compiler, &setup.config, policy);
         let engine =
             EngineParts::new(&compiler, setup, &policy, EngineBuffers::carve(&mut turn(), setup, plan.kv_tokens));
@@ -71,7 +74,8 @@ impl CudaBackend {
             Transfer::keep_starting_values(&gpu, &policy.weights, reference)?;
         }
         let reference = reference.map(|weights| policy.with_weights(weights));
-        Ok(Self { engine, learner, transfer, policy, reference, context: Context { gpu, blas, workspace } })
+        let teacher = setup.of_teacher().map(|setup| Teacher::new(&gpu, &compiler, &setup, plan, arena)).transpose()?;
+        Ok(Self { engine, learner, transfer, policy, reference, teacher, context: Context { gpu, blas, workspace } })
     }
 
     fn trained(&self) -> Result<Trained> {
@@ -99,7 +103,15 @@ impl Backend for CudaBackend {
     }
 
     fn update_weights(&mut self) -> Result<()> {
-        self.transfer.update(&self.context.gpu, self.trained()?, &self.policy.weights)
+        self.transfer.update(&self.context.gpu, self.trained()?, &self.policy)
+    }
+
+    fn load_teacher(&mut self, weights: &dyn WeightSource) -> Result<()> {
+        self.teacher.as_mut().context(NO_TEACHER)?.load(&self.context.gpu, weights)
+    }
+
+    fn score_by_teacher(&mut self, batch: &Packed, temperature: f32) -> Result<Scores> {
+        self.teacher.as_ref().context(NO_TEACHER)?.score(&self.context, batch, temperature)
     }
 
     fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {

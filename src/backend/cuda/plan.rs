@@ -3,12 +3,13 @@
 
 use std::iter::successors;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::engine::{self, EngineBuffers};
 use super::learner::LearnerBuffers;
 use super::ops::layer_page_bytes;
 use super::runtime::Carver;
+use super::teacher::Teacher;
 use super::transfer::TransferBuffers;
 use super::weights::{RunWeights, Weights};
 use crate::backend::{MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
@@ -28,12 +29,16 @@ const SMALLEST_QUICK_MICRO_BATCH: usize = 2048;
 pub fn arena_bytes(setup: &Setup, policy: &Weights, plan: MemoryPlan) -> usize {
     let engine = Carver::measure(|carver| EngineBuffers::carve(carver, setup, plan.kv_tokens));
     let learner = Carver::measure(|carver| setup.training.map(|_| LearnerBuffers::carve(carver, setup, plan)));
-    engine.max(learner).max(Carver::measure(|carver| TransferBuffers::carve(carver, policy)))
+    let teacher = setup.of_teacher().map_or(0, |teacher| Teacher::arena_bytes(&teacher, plan));
+    engine.max(learner).max(teacher).max(Carver::measure(|carver| TransferBuffers::carve(carver, policy)))
 }
 
 pub fn plan(setup: &Setup, free_bytes: usize) -> Result<Planned> {
     check_shape(&setup.config)?;
     let (weights, weight_bytes) = Carver::dry_run(|carver| RunWeights::carve(carver, setup));
+    let teacher = setup.of_teacher();
+    teacher.iter().try_for_each(|teacher| check_shape(&teacher.config).context("the teacher"))?;
+    let weight_bytes = weight_bytes + teacher.as_ref().map_or(0, Teacher::weight_bytes);
     let fixed = OVERHEAD_BYTES + weight_bytes;
     let total = |plan| fixed + arena_bytes(setup, &weights.policy, plan);
     let on_card = free_bytes + OVERHEAD_BYTES / 2;

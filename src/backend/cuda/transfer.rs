@@ -1,7 +1,5 @@
 //! Brings weights to the copies that the engine and the learner read: from the files once, then after each update.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
 
 use super::matrix::{Matrix, MatrixTraining, Storage};
@@ -11,7 +9,6 @@ use super::runtime::{Buffer, Carver, Compiler, Gpu};
 use super::weights::{Trained, Weights};
 use crate::backend::{Precision, Setup};
 use crate::model::{Joined, Layout, Role, Rotary, StoredType, WeightSource};
-use crate::quant::Format;
 
 #[derive(Clone, Copy)]
 pub struct TransferBuffers {
@@ -36,19 +33,13 @@ impl TransferBuffers {
 pub struct Transfer {
     convert: Convert,
     merge: Option<LoraMerge>,
-    quantizers: HashMap<Format, Quantize>,
     buffers: TransferBuffers,
 }
 
 impl Transfer {
-    pub fn new(compiler: &Compiler, setup: &Setup, weights: &Weights, buffers: TransferBuffers) -> Self {
-        let mut quantizers = HashMap::new();
-        let formats = weights.matrices.values().map(|matrix| matrix.shape.format);
-        for format in formats.filter(|&format| format != Format::Native) {
-            quantizers.entry(format).or_insert_with(|| Quantize::new(compiler, format));
-        }
+    pub fn new(compiler: &Compiler, setup: &Setup, buffers: TransferBuffers) -> Self {
         let merge = setup.lora().map(|lora| LoraMerge::new(compiler, lora));
-        Self { convert: Convert::new(compiler), merge, quantizers, buffers }
+        Self { convert: Convert::new(compiler), merge, buffers }
     }
 
     pub fn load(&self, gpu: &Gpu, network: &Network, source: &dyn WeightSource) -> Result<()> {
@@ -67,7 +58,7 @@ impl Transfer {
             if let MatrixTraining::Lora { base, .. } = matrix.training {
                 self.convert.to_half(gpu, self.f32_values(matrix), matrix.offset, base)?;
             }
-            self.publish(gpu, matrix)?;
+            self.publish(gpu, network, matrix)?;
         }
         gpu.synchronize()
     }
@@ -84,12 +75,13 @@ impl Transfer {
     }
 
     /// Vectors need nothing: a trained one is read where Adam keeps it.
-    pub fn update(&self, gpu: &Gpu, trained: Trained, weights: &Weights) -> Result<()> {
+    pub fn update(&self, gpu: &Gpu, trained: Trained, network: &Network) -> Result<()> {
         if let Some(factors) = trained.factors {
             self.convert.to_half(gpu, trained.adam.weights, 0, factors)?;
         }
-        for matrix in weights.matrices.values().filter(|matrix| !matches!(matrix.training, MatrixTraining::Frozen)) {
-            self.publish(gpu, matrix)?;
+        let matrices = network.weights.matrices.values();
+        for matrix in matrices.filter(|matrix| !matches!(matrix.training, MatrixTraining::Frozen)) {
+            self.publish(gpu, network, matrix)?;
         }
         gpu.synchronize()
     }
@@ -117,7 +109,7 @@ impl Transfer {
     }
 
     /// From a matrix's f32 values, which LoRA first merges, to its storage.
-    fn publish(&self, gpu: &Gpu, matrix: &Matrix) -> Result<()> {
+    fn publish(&self, gpu: &Gpu, network: &Network, matrix: &Matrix) -> Result<()> {
         let values = self.f32_values(matrix);
         if let (MatrixTraining::Lora { base, adapters, .. }, Some(merge)) = (&matrix.training, &self.merge) {
             for adapter in adapters {
@@ -125,7 +117,7 @@ impl Transfer {
                 merge.run(gpu, base.skip(start), adapter.a.master, adapter.b.master, values.skip(start))?;
             }
         }
-        let quantizer = || &self.quantizers[&matrix.shape.format];
+        let quantizer = || &network.kernels.quantizers[&matrix.shape.format];
         let quantize = || quantizer().run(gpu, values, self.buffers.bytes, matrix.for_engine());
         let round = |half| self.convert.to_half(gpu, values, matrix.offset, half);
         match matrix.storage {

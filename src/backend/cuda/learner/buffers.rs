@@ -6,7 +6,8 @@ use super::mlp::MlpActivations;
 use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows};
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{MemoryPlan, Setup};
-use crate::model::{LayerSpec, Mixer};
+use crate::model::{LayerSpec, Layout, Mixer, Role};
+use crate::quant::Format;
 
 /// A `Packed` micro-batch on the device.
 #[derive(Clone, Copy)]
@@ -54,6 +55,8 @@ pub struct LearnerBuffers {
     pub partials: Buffer<f32>,
     /// `[rows, LoRA's rank]`
     pub low_rank: Buffer<Half>,
+    /// One matrix that has no 16-bit copy of its own, while it is multiplied by.
+    pub dequantized: Buffer<Half>,
 }
 
 impl LayerActivations {
@@ -68,9 +71,13 @@ impl LayerActivations {
 }
 
 impl LearnerBuffers {
+    /// Without `Setup::training` they serve forward passes only, and keep nothing from layer to layer.
     pub fn carve(carver: &mut Carver, setup: &Setup, plan: MemoryPlan) -> Self {
+        let trains = setup.training.is_some();
+        let plan = MemoryPlan { recompute: plan.recompute || !trains, ..plan };
         let (config, heads, rows) = (&setup.config, setup.config.heads(), plan.micro_batch_tokens);
-        let stream = rows * config.hidden;
+        let backward_rows = if trains { rows } else { 0 };
+        let d_stream = backward_rows * config.hidden;
         let layer = |carver: &mut Carver, spec| LayerActivations::carve(carver, spec, rows, config.hidden);
         let layers = if plan.recompute {
             let sizes = config.layers.iter().map(|spec| Carver::measure(|carver| layer(carver, spec)));
@@ -80,7 +87,7 @@ impl LearnerBuffers {
             config.layers.iter().map(|spec| layer(carver, spec)).collect()
         };
         Self {
-            gradient: carver.take(setup.trained_layout().elements()),
+            gradient: carver.take(if trains { setup.trained_layout().elements() } else { 0 }),
             batch: Batch {
                 tokens: carver.take(rows),
                 positions: carver.take(rows),
@@ -93,16 +100,30 @@ impl LearnerBuffers {
                     entropies: carver.take(rows),
                 },
             },
-            residuals: (0..=config.layers.len()).map(|_| carver.take(stream)).collect(),
+            residuals: if trains {
+                (0..=config.layers.len()).map(|_| carver.take(rows * config.hidden)).collect()
+            } else {
+                vec![carver.take(rows * config.hidden); config.layers.len() + 1]
+            },
             layers,
             recompute: plan.recompute,
             head: HeadBuffers::carve(carver, config, plan),
-            d_stream: ResidualGradient { f32: carver.take(stream), half: carver.take(stream) },
-            d_normed: carver.take(stream),
-            d_inner: carver.take(rows * heads.q_width().max(config.intermediate())),
+            d_stream: ResidualGradient { f32: carver.take(d_stream), half: carver.take(d_stream) },
+            d_normed: carver.take(d_stream),
+            d_inner: carver.take(backward_rows * heads.q_width().max(config.intermediate())),
             attention: AttentionScratch::carve(carver, heads, rows),
             partials: carver.take(SumRows::MAX_ROWS * config.hidden.max(heads.qkv_width())),
             low_rank: carver.take(rows * setup.lora().map_or(0, |lora| lora.rank)),
+            dequantized: carver.take(largest_quantized_only(setup)),
         }
     }
+}
+
+/// The elements of the largest matrix in `Storage::Quantized`.
+fn largest_quantized_only(setup: &Setup) -> usize {
+    let layout = Layout::model(&setup.config);
+    let is_quantized_only =
+        |role| role != Role::Vector && setup.training.is_none() && setup.format_of(role) != Format::Native;
+    let matrices = layout.parameters().filter(|parameter| is_quantized_only(parameter.role()));
+    matrices.map(|matrix| matrix.range().len()).max().unwrap_or(0)
 }

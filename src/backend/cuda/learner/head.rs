@@ -59,7 +59,7 @@ impl Pass<'_> {
                 self.score_chunk(&chunk, true)?;
             }
             let d_logits = self.vocab_wide(self.d_logits(&chunk), &chunk);
-            blas.run(gpu, Product::of(d_logits, head.operand()), self.hidden_wide(buffers.d_normed, &chunk))?;
+            blas.run(gpu, Product::of(d_logits, self.weights_of(head)?), self.hidden_wide(buffers.d_normed, &chunk))?;
             if let Some(d_head) = self.d_matrix(head) {
                 let scales = row_scales.slice(chunk.start, chunk.len());
                 kernels.softmax.scale_rows(gpu, self.stream_rows(normed, &chunk), scales)?;
@@ -78,7 +78,7 @@ impl Pass<'_> {
 
     fn score_chunk(&self, chunk: &Range<usize>, with_d_logits: bool) -> Result<()> {
         let HeadBuffers { normed, logits, .. } = self.buffers.head;
-        let head = self.weights.matrix(self.config.head()).operand();
+        let head = self.weights_of(self.weights.matrix(self.config.head()))?;
         let product = Product::of(self.hidden_wide(normed, chunk), head.transposed());
         self.blas.run(self.gpu, product, self.vocab_wide(logits, chunk))?;
         let (scores, d_logits) = (self.batch.scores.slice(chunk.start, chunk.len()), self.d_logits(chunk));

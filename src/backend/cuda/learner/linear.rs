@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::pass::Pass;
-use crate::backend::cuda::matrix::{Adapter, Matrix, MatrixTraining};
+use crate::backend::cuda::matrix::{Adapter, Matrix, MatrixTraining, Storage};
 use crate::backend::cuda::runtime::{Buffer, Half, Operand, Product};
 use crate::model::Key;
 
@@ -11,13 +11,13 @@ impl Pass<'_> {
     /// `output = input W'`
     pub fn linear(&self, key: Key, input: Buffer<Half>, output: Buffer<Half>) -> Result<()> {
         let matrix = self.weights.matrix(key);
-        self.blas.run(self.gpu, self.product(matrix, input), self.operand(output, matrix.shape.rows))
+        self.blas.run(self.gpu, self.product(matrix, input)?, self.operand(output, matrix.shape.rows))
     }
 
     /// A block's last product: `output = stream + multiplier input W'`.
     pub fn add_to_stream(&self, key: Key, input: Buffer<Half>, stream: Buffer<f32>, output: Buffer<f32>) -> Result<()> {
         let [stream, output] = [stream, output].map(|buffer| self.operand(buffer, self.config.hidden));
-        let product = self.product(self.weights.matrix(key), input).times(self.config.multipliers.residual);
+        let product = self.product(self.weights.matrix(key), input)?.times(self.config.multipliers.residual);
         self.blas.run(self.gpu, product.plus(stream), output)
     }
 
@@ -60,7 +60,7 @@ impl Pass<'_> {
         }
         self.blas.run(
             self.gpu,
-            Product::of(d_output, matrix.operand()).times(multiplier),
+            Product::of(d_output, self.weights_of(matrix)?).times(multiplier),
             self.operand(d_input, columns),
         )
     }
@@ -92,8 +92,20 @@ impl Pass<'_> {
         self.blas.run(self.gpu, product.plus(total), total)
     }
 
-    fn product<T>(&self, matrix: &Matrix, input: Buffer<Half>) -> Product<T> {
-        Product::of(self.operand(input, matrix.shape.columns), matrix.operand().transposed())
+    fn product<T>(&self, matrix: &Matrix, input: Buffer<Half>) -> Result<Product<T>> {
+        Ok(Product::of(self.operand(input, matrix.shape.columns), self.weights_of(matrix)?.transposed()))
+    }
+
+    pub fn weights_of(&self, matrix: &Matrix) -> Result<Operand<Half>> {
+        Ok(Operand::new(self.in_16_bits(matrix)?, matrix.shape.rows, matrix.shape.columns))
+    }
+
+    /// A matrix that is held only quantized is dequantized into scratch memory, which the next such call overwrites.
+    pub fn in_16_bits(&self, matrix: &Matrix) -> Result<Buffer<Half>> {
+        let Storage::Quantized(_) = matrix.storage else { return Ok(matrix.half()) };
+        let scratch = self.buffers.dequantized.first(matrix.elements());
+        self.kernels.quantizers[&matrix.shape.format].dequantize(self.gpu, matrix.for_engine(), scratch)?;
+        Ok(scratch)
     }
 
     fn operand<T>(&self, buffer: Buffer<T>, columns: usize) -> Operand<T> {

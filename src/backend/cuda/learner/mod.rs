@@ -50,15 +50,26 @@ impl LearnerParts {
     }
 }
 
+/// A forward pass that no backward pass follows.
+pub(super) fn score(
+    context: &Context,
+    network: &Network,
+    buffers: &LearnerBuffers,
+    batch: &Packed,
+    temperature: f32,
+) -> Result<Scores> {
+    let pass = Pass::upload(context, network, buffers, batch, temperature)?;
+    pass.forward(false)?;
+    pass.download_scores()
+}
+
 impl Learner for CudaLearner<'_> {
     fn score(&mut self, scorer: Scorer, batch: &Packed, temperature: f32) -> Result<Scores> {
         let network = match scorer {
             Scorer::Policy => self.policy,
             Scorer::Reference => self.reference.context(NO_REFERENCE)?,
         };
-        let pass = Pass::upload(self.context, network, &self.parts.buffers, batch, temperature)?;
-        pass.forward(false)?;
-        pass.download_scores()
+        score(self.context, network, &self.parts.buffers, batch, temperature)
     }
 
     fn forward<'a>(&'a mut self, batch: &'a Packed, temperature: f32) -> Result<(Scores, Backward<'a>)> {

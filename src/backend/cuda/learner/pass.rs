@@ -64,7 +64,7 @@ impl<'a> Pass<'a> {
 
     pub fn forward(&self, for_backward: bool) -> Result<()> {
         let LearnerBuffers { residuals, layers, .. } = self.buffers;
-        let embedding = self.weights.matrix(Key::EMBEDDING).half();
+        let embedding = self.in_16_bits(self.weights.matrix(Key::EMBEDDING))?;
         self.kernels.lookup.forward(self.gpu, embedding, self.batch.tokens, residuals[0])?;
         for (layer, kept) in layers.iter().enumerate() {
             self.activate_layer(layer)?;

@@ -30,7 +30,7 @@ fn every_kernel_compiles_for_every_architecture() {
             let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false };
             Carver::measure(|carver| {
                 let RunWeights { trained, policy, .. } = RunWeights::carve(carver, &setup);
-                Transfer::new(&compiler, &setup, &policy, TransferBuffers::carve(carver, &policy));
+                Transfer::new(&compiler, &setup, TransferBuffers::carve(carver, &policy));
                 let policy = Network::new(&compiler, &setup.config, policy);
                 EngineParts::new(&compiler, &setup, &policy, EngineBuffers::carve(carver, &setup, plan.kv_tokens));
                 LearnerParts::new(&compiler, trained.unwrap(), LearnerBuffers::carve(carver, &setup, plan));

@@ -1,7 +1,7 @@
 //! Whole passes and updates.
 
 use super::*;
-use crate::backend::{AdamStep, Lora, MemoryPlan, Packed, Scorer, Scores, SharedPrompt, StatePart};
+use crate::backend::{AdamStep, Lora, MemoryPlan, Packed, Scorer, Scores, SharedPrompt, StatePart, TeacherSetup};
 use crate::model::{Layout, Stored, TensorKind, TensorSpec};
 use crate::sequence::Sequence;
 
@@ -162,5 +162,28 @@ fn recomputation_changes_no_bit() {
             update(Box::new(CudaBackend::load(&card, &setup, plan, &SmallBiases).unwrap()), &setup)
         });
         assert!(kept == recomputed);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_teacher_of_another_shape_matches_the_cpu_and_leaves_the_student_alone() {
+    let (prompt, answers) = (tokens(1, 90), [150, 33].map(|len| Sequence::of(&tokens(len as u64, len))));
+    let batch = Packed::new(&[SharedPrompt { prompt: &prompt, sequences: answers.iter().collect() }]);
+    let (alone, checks) = (with(&configs()[1], Training::default()), Checks::default());
+    for (config, weights) in [(0, Format::Native), (2, Format::Q4K), (4, Format::Q8K)] {
+        let teacher = Some(TeacherSetup { config: configs()[config].clone(), weights });
+        let setup = Setup { teacher, ..alone.clone() };
+        let score = |backend: &mut dyn Backend| {
+            backend.load_teacher(&WEIGHTS).unwrap();
+            backend.score_by_teacher(&batch, 0.8).unwrap().logprobs
+        };
+        let expected = score(&mut *on_cpu(&setup, &SmallBiases));
+        for card in cards() {
+            let (mut gpu, what) =
+                (on_gpu(&card, &setup, &SmallBiases), format!("{weights}, hopper {}", card.target.hopper));
+            checks.close(&what, &score(&mut *gpu), &expected, BF16_ERROR / 2.0);
+            checks.require(what, update(gpu, &setup) == update(on_gpu(&card, &alone, &SmallBiases), &alone));
+        }
     }
 }

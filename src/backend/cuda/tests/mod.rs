@@ -86,6 +86,7 @@ fn setup(config: Config) -> Setup {
         training: Some(Training::default()),
         workload: Workload { prompts: 4, answers_per_prompt: 4, longest_prompt: 600, max_tokens: 150 },
         memory: MemoryLimits { gib: None, micro_batch_tokens: Some(4096), kv_tokens: Some(8192) },
+        teacher: None,
         earlier_plan: None,
     }
 }
