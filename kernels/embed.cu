@@ -14,7 +14,7 @@ struct EmbedParams {
 KERNEL(THREADS) embed(const EmbedParams p) {
     let_next_kernel_start();
     const u32 id = p.tokens[blockIdx.x];
-#if BITS < 16
+#if UNIT_BITS < 16
     // The warps dequantize the token's whole band, unit by unit, and keep its one row.
     __shared__ __align__(16) half row[HIDDEN];
     for (int unit = threadIdx.x / 32; unit < HIDDEN / 64; unit += THREADS / 32) {

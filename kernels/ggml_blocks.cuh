@@ -1,5 +1,5 @@
-// Where ggml keeps each field of a block of 256 weights, for the format that BITS names. src/quant/block.rs describes
-// the same layouts. Weight i is scale * code - min where HAS_MIN, and otherwise scale * (code - 2^(BITS - 1)).
+// Where ggml keeps each field of a block of BLOCK_WEIGHTS weights, for the format that BITS names. src/quant/block.rs
+// describes the same layouts. Weight i is scale * code - min where HAS_MIN, and otherwise scale * (code - 2^(BITS - 1)).
 // GROUP weights share a scale. The host defines these, and BLOCK_BYTES, from its `Format`.
 #pragma once
 #include "prelude.cuh"
@@ -38,7 +38,15 @@ struct SplitPlanes {
     }
 };
 
-#if BITS == 8
+// A short block is one group: an f16 scale, an f16 offset where HAS_MIN, and the codes.
+constexpr bool SHORT_BLOCK = BLOCK_WEIGHTS == 32;
+constexpr int SHORT_CODES_OFFSET = HAS_MIN ? 4 : 2;
+
+#if BLOCK_WEIGHTS == 32 && BITS == 5
+using CodePlanes = SplitPlanes<BitPlane<SHORT_CODES_OFFSET + 4, 4, 16>, BitPlane<SHORT_CODES_OFFSET, 1, 1>>;
+#elif BLOCK_WEIGHTS == 32
+using CodePlanes = BitPlane<SHORT_CODES_OFFSET, BITS, 4 * BITS>;
+#elif BITS == 8
 using CodePlanes = BitPlane<4, 8, 256>;
 #elif BITS == 6
 using CodePlanes = SplitPlanes<BitPlane<0, 4, 64>, BitPlane<128, 2, 32>>;
@@ -79,9 +87,11 @@ DEVICE float block_unit(const u8* block, int kind) {
 DEVICE int block_code(const u8* block, int i) { return CodePlanes::read(block, i) ^ CODE_SIGN_BIT; }
 
 DEVICE float block_scale(const u8* block, int group) {
+    if (SHORT_BLOCK) return block_unit(block, 0);
     return BITS == 8 ? *(const float*)block : block_unit(block, 0) * block_multiple(block, 0, group);
 }
 
 DEVICE float block_min(const u8* block, int group) {
-    return HAS_MIN ? block_unit(block, 1) * block_multiple(block, 1, group) : 0.0f;
+    if (!HAS_MIN) return 0.0f;
+    return SHORT_BLOCK ? -block_unit(block, 1) : block_unit(block, 1) * block_multiple(block, 1, group);
 }

@@ -11,9 +11,10 @@
 //   INV_RMS_AT   [TILE_TOKENS] f32
 //   BARRIERS_AT  the mbarriers
 #include "matmul_epilogue.cuh"
+#include "matmul_lora.cuh"
 
 DEVICE void load_weights(u32 (&a)[4][4], const u8* unit) {
-#if BITS < 16
+#if UNIT_BITS < 16
     dequantize_unit(a, unit);
 #else
     UNROLL for (int k_step = 0; k_step < 4; ++k_step) load_fragment<16>(a[k_step], unit, 0, k_step);
@@ -49,6 +50,10 @@ KERNEL(THREADS, 1) matmul(const __grid_constant__ MatmulParams p) {
     await_previous_kernel();
     let_next_kernel_start();
     if (EPILOGUE == RESIDUAL && EARLY_RESIDUAL) writer.load_residual();
+    if constexpr (RANK > 0) {
+        if (k_split() == 0 && threadIdx.x < WARPGROUP_THREADS) add_low_rank_term(acc, p);
+        fence_registers(acc);
+    }
     if (EPILOGUE != RESIDUAL && !HOPPER) writer.find_inv_rms<THREADS>();
     auto consume_step = [&](bool has_weights) {
         pipeline.acquire(step);

@@ -25,6 +25,10 @@ struct MatmulParams {
     // For split-K without clusters.
     float* workspace;  // [tiles, SPLIT_K, TILE_TOKENS, ACC_STRIDE]
     u32* arrivals;     // [tiles], zero between kernels
+    // With a RANK above 0, as in lora.cuh.
+    const half* factors;
+    const half* shrunk;
+    u32 adapter_ends[MAX_ADAPTERS];
 };
 
 // The grid is [SPLIT_K, tiles of tokens, tiles of rows].

@@ -24,7 +24,7 @@ DEVICE u8* stage_input(int step, int slab) {
 
 // In the order that one TMA box gives: quantized units lie band by band, and 16-bit rows slab by slab.
 DEVICE u8* stage_unit(int step, int warp, int slab) {
-    return stage_input(step, SLABS) + (BITS < 16 ? warp * SLABS + slab : slab * WARPS + warp) * UNIT_BYTES;
+    return stage_input(step, SLABS) + (UNIT_BITS < 16 ? warp * SLABS + slab : slab * WARPS + warp) * UNIT_BYTES;
 }
 
 // The columns that this block multiplies: one of SPLIT_K runs of whole steps.
@@ -59,7 +59,7 @@ struct Pipeline {
         const int slab = range.slab_of(step), band = row_tile() * WARPS;
         MBarrier* landed = step < CONSUMERS ? first_weights_full(step) : full(step);
         landed->arrive_expecting(WEIGHT_BYTES + (step < CONSUMERS ? 0 : INPUT_BYTES));
-        if (BITS < 16) tma_load<3>(to, p.weight_map, slab, band, landed);
+        if (UNIT_BITS < 16) tma_load<3>(to, p.weight_map, slab, band, landed);
         else if (EPILOGUE == SWIGLU) tma_load<5>(to, p.weight_map, band, slab, landed);
         else tma_load<3>(to, p.weight_map, 16 * band, slab, landed);
     }
@@ -115,7 +115,7 @@ struct Pipeline {
     DEVICE void copy_weights(int step, int slab, int slabs_left) const {
         const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
         const int band = min((int)row_tile() * WARPS + warp, (p.rows - 1) / 16);
-        if (BITS < 16) {
+        if (UNIT_BITS < 16) {
             const u8* units = p.weights + ((u64)band * (COLUMNS / SLAB_WIDTH) + slab) * UNIT_BYTES;
             UNROLL for (int at = 0; at < SLABS * UNIT_BYTES; at += 32 * 16)
                 if (const int byte = at + 16 * lane; byte < SLABS * UNIT_BYTES)

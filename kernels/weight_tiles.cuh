@@ -1,7 +1,8 @@
-// The engine's layout of a K-quant matrix: the codes and scales of ggml's blocks, ordered for the tensor cores.
+// The engine's layout of a quantized matrix: the codes and scales of ggml's blocks, ordered for the tensor cores.
 //
 // The idea is Marlin's: each lane loads the very codes of its own mma fragments, and dequantizes them in registers.
-// A band is 16 rows, and a unit is 64 columns of a band: UNIT_BYTES, which the host defines.
+// A band is 16 rows, and a unit is 64 columns of a band. The host's `UnitFormat` defines UNIT_BYTES, the UNIT_BITS of a
+// code, the UNIT_GROUP of columns that share a scale, and whether there is an offset too (UNIT_HAS_MIN).
 //
 //   matrix  [bands, columns / 64] units
 //   unit    low plane [LOW_BITS words, 32 lanes], high plane [HIGH_BITS words, 32 lanes], scales [SCALE_WORDS, 8 rows]
@@ -16,16 +17,14 @@ DEVICE int matrix_row(int band, int row, int rows, bool gated) {
     return gated ? 8 * band + row % 8 + row / 8 * (rows / 2) : 16 * band + row;
 }
 
-#if BITS < 16
-#include "ggml_blocks.cuh"
-
-constexpr int LOW_BITS = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2;
-constexpr int HIGH_BITS = BITS - LOW_BITS;
-constexpr int ZERO_CODE = 1 << (BITS - 1);
-constexpr int UNIT_GROUPS = GROUP >= 64 ? 1 : 64 / GROUP;
+#if UNIT_BITS < 16
+constexpr int LOW_BITS = UNIT_BITS == 8 ? 8 : UNIT_BITS >= 4 ? 4 : 2;
+constexpr int HIGH_BITS = UNIT_BITS - LOW_BITS;
+constexpr int ZERO_CODE = 1 << (UNIT_BITS - 1);
+constexpr int UNIT_GROUPS = 64 / UNIT_GROUP;
 // For each group, a pair of scales (rows r and r + 8), then a pair of offsets if the format has them.
-constexpr int SCALE_WORDS = UNIT_GROUPS * (HAS_MIN ? 2 : 1);
-static_assert(UNIT_BYTES == 4 * (32 * BITS + 8 * SCALE_WORDS));
+constexpr int SCALE_WORDS = UNIT_GROUPS * (UNIT_HAS_MIN ? 2 : 1);
+static_assert(UNIT_BYTES == 4 * (32 * UNIT_BITS + 8 * SCALE_WORDS));
 
 // Where a lane's pair lies in the unit.
 DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
@@ -56,11 +55,11 @@ struct LaneCodes {
         const int lane = threadIdx.x % 32;
         move_plane<WRITE, LOW_BITS, 32>(low, unit, lane);
         if constexpr (HIGH_BITS > 0) move_plane<WRITE, HIGH_BITS, 32>(high, unit + 128 * LOW_BITS, lane);
-        if (!WRITE || lane % 4 == 0) move_plane<WRITE, SCALE_WORDS, 8>(scales, unit + 128 * BITS, lane / 4);
+        if (!WRITE || lane % 4 == 0) move_plane<WRITE, SCALE_WORDS, 8>(scales, unit + 128 * UNIT_BITS, lane / 4);
     }
 
     DEVICE void add_code(int pair, int side, u32 code) {
-        if (BITS == 8 && !FP16) code ^= 0x80;
+        if (UNIT_BITS == 8 && !FP16) code ^= 0x80;
         low[pair * LOW_BITS / 16] |= code % (1 << LOW_BITS) << (pair * LOW_BITS % 16 + 16 * side);
         if (HIGH_BITS > 0) high[pair * HIGH_BITS / 16] |= code >> LOW_BITS << (pair * HIGH_BITS % 16 + 16 * side);
     }
@@ -70,7 +69,7 @@ struct LaneCodes {
         constexpr u32 BOTH = 0x00010001, BASE = (FP16 ? 0x6400 : 0x4300) * BOTH;
         const u32 bits = low[pair * LOW_BITS / 16] >> (pair * LOW_BITS % 16);
         // bf16 has room for 7 bits, so the code is in two's complement, and its sign chooses to subtract 128 or 256.
-        if (BITS == 8 && !FP16)
+        if (UNIT_BITS == 8 && !FP16)
             return subtract_pairs(mask_and_set(bits, 0x7f * BOTH, BASE), mask_and_set(bits, 0x80 * BOTH, BASE));
         u32 raised = mask_and_set(bits, ((1 << LOW_BITS) - 1) * BOTH, BASE);
         if (HIGH_BITS > 0) {
@@ -86,7 +85,8 @@ struct LaneCodes {
         const int group = pair / 4 * UNIT_GROUPS / 4;
         const u32 twice = pair % 2 ? 0x3232 : 0x1010;  // selects the half of the pair's row, for both of its codes
         constexpr u32 MINUS_ZEROS = 0x80008000;
-        const u32 offset = HAS_MIN ? __byte_perm(scales[(UNIT_GROUPS + group) % SCALE_WORDS], 0, twice) : MINUS_ZEROS;
+        const u32 offset =
+            UNIT_HAS_MIN ? __byte_perm(scales[(UNIT_GROUPS + group) % SCALE_WORDS], 0, twice) : MINUS_ZEROS;
         return fma_pairs(centred(pair), __byte_perm(scales[group], 0, twice), offset);
     }
 };

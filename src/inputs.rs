@@ -115,7 +115,7 @@ impl<'r> Inputs<'r> {
                 "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
             ));
         }
-        if rollout.matched() {
+        if self.recipe.matched() {
             warnings.extend(gguf::rounding_note(config, rollout.weights));
         }
         let key_bias = self.model.largest_key_bias();

@@ -19,7 +19,7 @@ pub struct Teacher {
 
 impl Teacher {
     pub fn open(settings: &TeacherSettings, student: &Model) -> Result<Self> {
-        let setup = |model: &Model| TeacherSetup { config: model.config.clone(), weights: settings.weights };
+        let setup = |model: &Model| TeacherSetup { config: model.config.clone(), weights: settings.weights.into() };
         if settings.name == TeacherSettings::SELF {
             return Ok(Self { setup: setup(student), model: None, revision: None });
         }

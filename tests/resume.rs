@@ -104,6 +104,12 @@ fn kills_change_nothing_with_lora() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 3, &["lora.rank=8", "optimizer.schedule=cosine"]);
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn kills_change_nothing_with_a_quantized_base_on_cuda() {
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &["lora.base=q4_k"]);
+}
+
 const SELF_TAUGHT: [&str; 3] = ["teacher.name=self", "teacher.weights=q8_k", "rollout.weights=q4_k"];
 
 #[test]

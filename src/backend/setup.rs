@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Config, Layout, Role};
-use crate::quant::Format;
+use crate::model::{Config, Formats, Layout};
 use crate::sequence::Transcript;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +26,9 @@ pub enum KvFormat {
 pub struct Lora {
     pub rank: usize,
     pub alpha: f32,
+    /// Whether the sum is formed after each update, and then takes the engine's format. Otherwise the base alone takes
+    /// that format, for the learner too, and is held once.
+    pub merged: bool,
 }
 
 impl Lora {
@@ -47,7 +49,7 @@ pub struct Training {
 #[derive(Clone, Debug)]
 pub struct TeacherSetup {
     pub config: Config,
-    pub weights: Format,
+    pub weights: Formats,
 }
 
 /// The largest work that the back end will be given.
@@ -95,7 +97,8 @@ pub struct MemoryPlan {
 pub struct Setup {
     pub config: Config,
     pub precision: Precision,
-    pub weights: Format,
+    /// The engine's.
+    pub weights: Formats,
     pub kv: KvFormat,
     /// Larger batches decode eagerly; 0 turns graphs off.
     pub max_graph_batch: usize,
@@ -119,9 +122,13 @@ impl Setup {
         Some(Self { config, weights, training: None, teacher: None, ..self.clone() })
     }
 
-    /// The format of one of the model's matrices in the engine.
-    pub fn format_of(&self, role: Role) -> Format {
-        if role == Role::Vocabulary { self.weights.for_vocabulary() } else { self.weights }
+    pub fn unmerged_lora(&self) -> Option<Lora> {
+        self.lora().filter(|lora| !lora.merged)
+    }
+
+    /// The model's matrices never change, so the engine's copy is the only one.
+    pub fn holds_weights_once(&self) -> bool {
+        self.training.is_none() || self.unmerged_lora().is_some()
     }
 
     /// The tensors that training changes.

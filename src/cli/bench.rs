@@ -45,8 +45,10 @@ impl Bench {
         let recipe = &self.recipe(&trace)?;
         recipe.warnings().iter().for_each(console::warn);
         let device = backend::open(recipe.device)?;
-        let teacher =
-            recipe.teacher.as_ref().map(|teacher| TeacherSetup { config: config.clone(), weights: teacher.weights });
+        let teacher = recipe
+            .teacher
+            .as_ref()
+            .map(|teacher| TeacherSetup { config: config.clone(), weights: teacher.weights.into() });
         let setup = Setup { teacher, ..recipe.setup(&config, trace.longest_prompt()) };
         let plan = backend::plan_aloud(&*device, &setup)?;
         let weights = RandomWeights { seed: recipe.seed, deviation: 0.02 };

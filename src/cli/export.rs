@@ -12,6 +12,7 @@ use crate::files::is_taken;
 use crate::gguf;
 use crate::model::{Layout, Model, ModelFiles, StoredType, WeightSource};
 use crate::quant::Format;
+use crate::recipe::Recipe;
 use crate::run::{Finite, RunFolder, Trained, Which};
 
 const EXAMPLES: &str = "\
@@ -89,16 +90,7 @@ impl Export {
             trained.set_base(base)?;
         }
         self.check_destination()?;
-        let rollout = &trained.recipe.rollout;
-        let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();
-        let format = self.quant.unwrap_or(if keeps_the_runs_format { rollout.weights } else { Format::Native });
-        if rollout.matched() && format != rollout.weights {
-            console::warn(format!(
-                "this run trained the model as it runs in {0}, and in {format} it is another model. To deploy the \
-                 trained one, export a GGUF with --quant {0}",
-                rollout.weights
-            ));
-        }
+        let format = self.format_for(&trained.recipe);
         if self.adapter {
             trained.save_adapter(&self.to, self.dtype.map_or(StoredType::F32, StoredType::from))?;
         } else {
@@ -106,6 +98,26 @@ impl Export {
             self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
         }
         Ok(format!("step {}", trained.step))
+    }
+
+    /// Warns where the export is not the model that was trained.
+    fn format_for(&self, recipe: &Recipe) -> Format {
+        // A quantized base with its adapter merged in lies on no coarser grid.
+        let trained = if recipe.quantized_base().is_some() { Format::Q8K } else { recipe.rollout.weights };
+        let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();
+        let format = self.quant.unwrap_or(if keeps_the_runs_format { trained } else { Format::Native });
+        if recipe.matched() && format != trained {
+            console::warn(format!(
+                "this run trained the model as it runs in {trained}, and in {format} it is another model. To deploy \
+                 the trained one, export a GGUF with --quant {trained}"
+            ));
+        } else if recipe.quantized_base().is_some() && format.bits() < trained.bits() {
+            console::warn(format!(
+                "{format} rounds most of the adapter away. To deploy the trained model at this size, export the \
+                 starting model with --quant, and this run with --adapter"
+            ));
+        }
+        format
     }
 
     fn export_model(&self) -> Result<String> {

@@ -9,6 +9,7 @@ mod files;
 #[cfg(test)]
 pub mod fixture;
 mod folder;
+mod formats;
 mod json;
 mod layer;
 mod layout;
@@ -32,6 +33,9 @@ pub use config::{Config, Multipliers};
 pub use family::Family;
 pub use files::ModelFiles;
 pub use folder::Model;
+#[cfg(test)]
+pub use formats::Prequantized;
+pub use formats::{Formats, Rounded, kept_blocks};
 pub use json::JsonFile;
 pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
 pub use layout::{Joined, Layout, TensorSpec};
@@ -43,4 +47,4 @@ pub use rotary::{AttentionTemperature, Rotary};
 pub use save::write_safetensors;
 pub use tensors::{Key, Param, Role, TensorKind};
 pub use tokenizer::Tokenizer;
-pub use weights::{RandomWeights, Stored, StoredType, WeightSource};
+pub use weights::{Blocks, RandomWeights, Stored, StoredType, WeightSource};

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::{Role, TensorSpec};
+use crate::quant::Format;
 use crate::random;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,17 @@ pub struct Stored<'a> {
     pub bytes: Cow<'a, [u8]>,
 }
 
+/// A tensor's rows as ggml's blocks.
+pub struct Blocks<'a> {
+    pub format: Format,
+    pub bytes: Cow<'a, [u8]>,
+}
+
 impl Stored<'_> {
+    pub fn of_f32(values: &[f32]) -> Self {
+        Self { dtype: StoredType::F32, bytes: bytemuck::cast_slice(values).to_vec().into() }
+    }
+
     pub fn to_f32(&self) -> Vec<f32> {
         let pairs = || self.bytes.as_chunks().0.iter();
         match self.dtype {
@@ -68,6 +79,11 @@ fn dither(value: f32, place: usize, dropped_bits: u32) -> f32 {
 pub trait WeightSource {
     /// A tensor of `Layout::model`.
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>>;
+
+    /// The same tensor's blocks, if it is stored quantized.
+    fn blocks(&self, _spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        Ok(None)
+    }
 }
 
 /// Seeded bf16 weights, for benchmarks and tests: matrices around 0 and vectors around 1.

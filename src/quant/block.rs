@@ -4,7 +4,7 @@ use half::f16;
 
 use super::Format;
 
-/// A block with its bit fields spread out.
+/// A K-quant's block with its bit fields spread out.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
     pub format: Format,
@@ -51,6 +51,11 @@ fn fields(format: Format) -> Fields {
         Format::Q4K => Fields { codes: const { &[plane(16, 4, 32)] }, scale_unit: 0 },
         Format::Q3K => Fields { codes: const { &[plane(32, 2, 32), plane(0, 1, 32)] }, scale_unit: 108 },
         Format::Q2K => Fields { codes: const { &[plane(16, 2, 32)] }, scale_unit: 80 },
+        Format::Q8_0 => Fields { codes: const { &[plane(2, 8, 32)] }, scale_unit: 0 },
+        Format::Q5_0 => Fields { codes: const { &[plane(6, 4, 16), plane(2, 1, 1)] }, scale_unit: 0 },
+        Format::Q5_1 => Fields { codes: const { &[plane(8, 4, 16), plane(4, 1, 1)] }, scale_unit: 0 },
+        Format::Q4_0 => Fields { codes: const { &[plane(2, 4, 16)] }, scale_unit: 0 },
+        Format::Q4_1 => Fields { codes: const { &[plane(4, 4, 16)] }, scale_unit: 0 },
         Format::Native => panic!("native weights have no blocks"),
     }
 }
@@ -88,6 +93,19 @@ fn read_planes(planes: &[Plane], bytes: &[u8], values: &mut [u8]) {
         }
         low_bits += plane.width;
     }
+}
+
+fn half_at(bytes: &[u8], offset: usize) -> f32 {
+    f16::from_le_bytes([bytes[offset], bytes[offset + 1]]).to_f32()
+}
+
+/// A short block is one group: an f16 scale, an f16 offset if the format has mins, and the codes.
+pub fn short_block_values(format: Format, bytes: &[u8]) -> [f32; Format::SHORT_BLOCK] {
+    let mut codes = [0; Format::SHORT_BLOCK];
+    read_planes(fields(format).codes, bytes, &mut codes);
+    let (scale, offset) = (half_at(bytes, 0), if format.has_min() { half_at(bytes, 2) } else { 0.0 });
+    let sign_bit = if format == Format::Q8_0 { 0x80 } else { 0 };
+    codes.map(|code| scale * (i32::from(code ^ sign_bit) - format.zero_code()) as f32 + offset)
 }
 
 impl Block {
@@ -160,10 +178,9 @@ impl Block {
             block.multiples[0] = 1;
             return block;
         }
-        let half_at = |offset: usize| f16::from_le_bytes([bytes[offset], bytes[offset + 1]]).to_f32();
-        block.scale_unit = half_at(scale_unit);
+        block.scale_unit = half_at(bytes, scale_unit);
         if format.has_min() {
-            block.min_unit = half_at(scale_unit + 2);
+            block.min_unit = half_at(bytes, scale_unit + 2);
         }
         match format {
             Format::Q6K => block.multiples[..MINS].copy_from_slice(&bytes[Q6_SCALES..][..MINS]),

@@ -26,21 +26,47 @@ pub enum Format {
     #[serde(rename = "q2_k")]
     #[value(name = "q2_k")]
     Q2K,
+    // ggml's older formats, with short blocks. They are only ever read, from a GGUF.
+    #[serde(skip)]
+    #[value(skip)]
+    Q8_0,
+    #[serde(skip)]
+    #[value(skip)]
+    Q5_0,
+    #[serde(skip)]
+    #[value(skip)]
+    Q5_1,
+    #[serde(skip)]
+    #[value(skip)]
+    Q4_0,
+    #[serde(skip)]
+    #[value(skip)]
+    Q4_1,
 }
 
 impl Format {
     pub const QUANTIZED: [Self; 6] = [Self::Q8K, Self::Q6K, Self::Q5K, Self::Q4K, Self::Q3K, Self::Q2K];
-    /// Weights in one block. A row is padded with zeros to a whole number of blocks.
+    pub const SHORT: [Self; 5] = [Self::Q8_0, Self::Q5_0, Self::Q5_1, Self::Q4_0, Self::Q4_1];
+    /// Weights in one K-quant block. A row is padded with zeros to a whole number of blocks.
     pub const BLOCK: usize = 256;
+    pub const SHORT_BLOCK: usize = 32;
+
+    pub fn is_k_quant(self) -> bool {
+        Self::QUANTIZED.contains(&self)
+    }
+
+    pub fn block_weights(self) -> usize {
+        if Self::SHORT.contains(&self) { Self::SHORT_BLOCK } else { Self::BLOCK }
+    }
 
     /// Bits in one weight's code.
     pub fn bits(self) -> usize {
         match self {
             Self::Native => 16,
-            Self::Q8K => 8,
+            Self::Q8K | Self::Q8_0 => 8,
             Self::Q6K => 6,
-            Self::Q5K => 5,
-            Self::Q4K => 4,
+            Self::Q5K | Self::Q5_0 | Self::Q5_1 => 5,
+            Self::Q4K | Self::Q4_0 | Self::Q4_1 => 4,
             Self::Q3K => 3,
             Self::Q2K => 2,
         }
@@ -55,11 +81,16 @@ impl Format {
             Self::Q4K => 144,
             Self::Q3K => 110,
             Self::Q2K => 84,
+            Self::Q8_0 => 34,
+            Self::Q5_0 => 22,
+            Self::Q5_1 => 24,
+            Self::Q4_0 => 18,
+            Self::Q4_1 => 20,
         }
     }
 
     pub fn row_bytes(self, columns: usize) -> usize {
-        columns.div_ceil(Self::BLOCK) * self.block_bytes()
+        columns.div_ceil(self.block_weights()) * self.block_bytes()
     }
 
     /// Weights that share a scale.
@@ -68,12 +99,13 @@ impl Format {
             Self::Native | Self::Q8K => Self::BLOCK,
             Self::Q5K | Self::Q4K => 32,
             Self::Q6K | Self::Q3K | Self::Q2K => 16,
+            Self::Q8_0 | Self::Q5_0 | Self::Q5_1 | Self::Q4_0 | Self::Q4_1 => Self::SHORT_BLOCK,
         }
     }
 
     /// A weight is `scale * code - min` if so, and otherwise `scale * (code - zero_code)`.
     pub fn has_min(self) -> bool {
-        matches!(self, Self::Q5K | Self::Q4K | Self::Q2K)
+        matches!(self, Self::Q5K | Self::Q4K | Self::Q2K | Self::Q5_1 | Self::Q4_1)
     }
 
     pub fn zero_code(self) -> i32 {
@@ -95,7 +127,8 @@ impl std::fmt::Display for Format {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Native => formatter.write_str("native"),
-            _ => write!(formatter, "q{}_k", self.bits()),
+            _ if self.is_k_quant() => write!(formatter, "q{}_k", self.bits()),
+            _ => write!(formatter, "q{}_{}", self.bits(), u8::from(self.has_min())),
         }
     }
 }

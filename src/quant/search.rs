@@ -35,7 +35,7 @@ fn search(format: Format) -> Search {
         Format::Q4K => (63.0, 63.0, -4, 6),
         Format::Q3K => (31.0, 31.0, -6, 12),
         Format::Q2K => (15.0, 17.0, -4, 6),
-        Format::Native => panic!("native weights have no blocks"),
+        _ => panic!("{format} is no K-quant"),
     };
     Search { limit, widest, first, count }
 }

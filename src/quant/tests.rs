@@ -13,6 +13,33 @@ fn ggml_type(format: Format) -> GgmlDType {
         Format::Q4K => GgmlDType::Q4K,
         Format::Q3K => GgmlDType::Q3K,
         Format::Q2K => GgmlDType::Q2K,
+        Format::Q8_0 => GgmlDType::Q8_0,
+        Format::Q5_0 => GgmlDType::Q5_0,
+        Format::Q5_1 => GgmlDType::Q5_1,
+        Format::Q4_0 => GgmlDType::Q4_0,
+        Format::Q4_1 => GgmlDType::Q4_1,
+    }
+}
+
+/// In any format. candle makes the short blocks, which we only read.
+pub fn blocks_of(format: Format, values: &[f32], columns: usize) -> Vec<u8> {
+    if format.is_k_quant() {
+        quantize(format, values, columns)
+    } else {
+        by_candle(format, values).data().unwrap().into()
+    }
+}
+
+fn by_candle(format: Format, values: &[f32]) -> QTensor {
+    QTensor::quantize(&Tensor::new(values, &Device::Cpu).unwrap(), ggml_type(format)).unwrap()
+}
+
+#[test]
+fn short_blocks_read_as_in_candle() {
+    let values = weights(3, 4 * 96);
+    for format in Format::SHORT {
+        let expected: Vec<f32> = by_candle(format, &values).dequantize(&Device::Cpu).unwrap().to_vec1().unwrap();
+        assert_eq!(dequantize(format, &blocks_of(format, &values, 96), 96), expected, "{format}");
     }
 }
 

@@ -30,7 +30,7 @@ impl Recipe {
     /// Writing a default out is no change.
     pub fn effective_values(&self) -> Result<BTreeMap<String, Value>> {
         let mut recipe = self.clone();
-        recipe.rollout.matched = Some(self.rollout.matched());
+        recipe.rollout.matched = Some(self.matched());
         recipe.loss.clip_low = Some(self.loss.clip_low());
         recipe.loss.clip_high = Some(self.loss.clip_high());
         recipe.loss.scale = Some(self.loss.scale());

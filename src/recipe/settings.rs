@@ -61,7 +61,26 @@ impl Default for Recipe {
 
 impl Recipe {
     pub fn lora(&self) -> Option<Lora> {
-        self.lora.map(|lora| Lora { rank: lora.rank, alpha: lora.alpha.unwrap_or(2.0 * lora.rank as f64) as f32 })
+        self.lora.map(|lora| Lora {
+            rank: lora.rank,
+            alpha: lora.alpha.unwrap_or(2.0 * lora.rank as f64) as f32,
+            merged: lora.base == Format::Native,
+        })
+    }
+
+    pub fn quantized_base(&self) -> Option<Format> {
+        self.lora.map(|lora| lora.base).filter(|&base| base != Format::Native)
+    }
+
+    pub fn engine_format(&self) -> Format {
+        self.quantized_base().unwrap_or(self.rollout.weights)
+    }
+
+    /// Whether the learner runs on the engine's rounding of weights that it trains.
+    pub fn matched(&self) -> bool {
+        let rollout = &self.rollout;
+        let rounds_updates = rollout.weights != Format::Native && self.quantized_base().is_none();
+        rounds_updates && rollout.matched.unwrap_or(rollout.needs_matching())
     }
 
     /// The type that models are written in, unless the user asks for another.
@@ -78,10 +97,10 @@ impl Recipe {
         Setup {
             config: config.clone(),
             precision: self.model.precision,
-            weights: rollout.weights,
+            weights: self.engine_format().into(),
             kv: rollout.kv,
             max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
-            training: Some(Training { matched: rollout.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
+            training: Some(Training { matched: self.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
             teacher: None,
             workload: Workload {
                 prompts: rollout.prompts,
@@ -107,11 +126,12 @@ pub struct ModelSettings {
 pub struct LoraSettings {
     pub rank: usize,
     pub alpha: Option<f64>,
+    pub base: Format,
 }
 
 impl Default for LoraSettings {
     fn default() -> Self {
-        Self { rank: 16, alpha: None }
+        Self { rank: 16, alpha: None, base: Format::Native }
     }
 }
 
@@ -158,10 +178,6 @@ impl RolloutSettings {
     /// Below 6 bits the engine strays further from the trainer than a capped importance weight can correct.
     pub fn needs_matching(&self) -> bool {
         self.weights.bits() < 6
-    }
-
-    pub fn matched(&self) -> bool {
-        self.weights != Format::Native && self.matched.unwrap_or(self.needs_matching())
     }
 }
 

@@ -86,7 +86,7 @@ fn set_takes_toml_or_plain_text() {
 
 #[test]
 fn defaults_follow_other_keys() {
-    let matched = |format: &str| with(&[&format!("rollout.weights={format}")]).unwrap().rollout.matched();
+    let matched = |format: &str| with(&[&format!("rollout.weights={format}")]).unwrap().matched();
     assert_eq!(["native", "q8_k", "q6_k", "q5_k", "q2_k"].map(matched), [false, false, false, true, true]);
     let loss = |kind: &str| with(&[&format!("loss.kind={kind}")]).unwrap().loss;
     assert_eq!((loss("gspo").clip_low(), loss("gspo").clip_high(), loss("cispo").clip_high()), (3e-4, 4e-4, 4.0));

@@ -112,7 +112,11 @@ impl Recipe {
         if rollout.weights == Format::Native && rollout.matched == Some(true) {
             warnings.push("`rollout.matched` has no effect: `native` weights are not quantized".into());
         }
-        if rollout.needs_matching() && !rollout.matched() {
+        if let Some(base) = self.quantized_base() {
+            if ![Format::Native, base].contains(&rollout.weights) {
+                warnings.push(format!("`rollout.weights` has no effect: the engine reads `lora.base`, in {base}"));
+            }
+        } else if rollout.needs_matching() && !self.matched() {
             warnings.push(format!(
                 "{} rollouts stray far from an unquantized trainer; `rollout.matched = true` learns better",
                 rollout.weights

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::history::{History, Line, column};
 use super::numbers::{Trend, mean, number, percent, quantile, seconds, thousands};
 use crate::console::ending;
+use crate::recipe::Recipe;
 
 /// The parts of a step: what people read, and the metric.
 pub const STAGES: [(&str, &str); 6] = [
@@ -68,9 +69,9 @@ fn overview(runs: &[History]) -> Table {
     let mut table = Table::new("Run", &[""]);
     table.add("model", runs, |run| Some([short_path(&run.recipe.as_ref()?.model.name)]));
     table.add("rollout", runs, |run| {
-        let rollout = &run.recipe.as_ref()?.rollout;
-        let matched = if rollout.matched() { ", matched" } else { "" };
-        Some([format!("{} x {}, {}{matched}", rollout.prompts, rollout.answers, rollout.weights)])
+        let recipe @ Recipe { rollout, .. } = run.recipe.as_ref()?;
+        let matched = if recipe.matched() { ", matched" } else { "" };
+        Some([format!("{} x {}, {}{matched}", rollout.prompts, rollout.answers, recipe.engine_format())])
     });
     table.add("loss", runs, |run| {
         run.recipe.as_ref().map(|recipe| [format!("{}, lr {:e}", recipe.loss.kind, recipe.optimizer.lr)])

@@ -93,7 +93,7 @@ pub fn pool_cure(recipe: &Recipe) -> String {
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {
     let rollout = &recipe.rollout;
-    if rollout.weights != Format::Native && !rollout.matched() {
+    if rollout.weights != Format::Native && !recipe.matched() && recipe.quantized_base().is_none() {
         "`rollout.matched = true`, or give `rollout.weights` more bits"
     } else if rollout.kv == KvFormat::Int8 {
         "`rollout.kv = \"native\"`"

@@ -12,7 +12,9 @@ use super::store::Store;
 use super::superseded::Superseded;
 use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
-use crate::model::{Config, Layout, Model, Role, Stored, StoredType, TensorSpec, WeightSource, merge_lora};
+use crate::model::{
+    Blocks, Config, Formats, Layout, Model, Role, Rounded, Stored, StoredType, TensorSpec, WeightSource, merge_lora,
+};
 use crate::recipe::{Recipe, Source};
 use crate::{console, hub};
 
@@ -161,9 +163,11 @@ impl Trained {
             return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(&model.config))?));
         };
         let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(&model.config, lora.rank))?;
-        // A GPU holds the frozen matrices in the run's 16-bit type, whatever their file's. The CPU holds them in f32.
-        let base_type = if self.record.on_gpu { self.recipe.stored_type() } else { StoredType::F32 };
-        Ok(Box::new(Merged { base: model, base_type, factors, lora }))
+        let formats = self.recipe.quantized_base().map_or(Formats::NATIVE, Formats::from);
+        // A GPU holds a native base in the run's 16-bit type, whatever its file's. The CPU holds it in f32.
+        let base_type =
+            if self.record.on_gpu && formats == Formats::NATIVE { self.recipe.stored_type() } else { StoredType::F32 };
+        Ok(Box::new(Merged { base: Rounded { source: model, formats }, base_type, factors, lora }))
     }
 }
 
@@ -171,10 +175,14 @@ impl WeightSource for &Model {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
         Model::tensor(self, spec)
     }
+
+    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        Model::blocks(self, spec)
+    }
 }
 
 struct Merged<'a> {
-    base: &'a Model,
+    base: Rounded<'a>,
     /// The type that training held the base's projections in.
     base_type: StoredType,
     factors: Tensors<'a>,
@@ -191,9 +199,8 @@ impl WeightSource for Merged<'_> {
             let name = spec.name.replace(".weight", &format!(".lora_{letter}.weight"));
             self.factors.tensor(&TensorSpec { name, ..spec.clone() }).map(|factor| factor.to_f32())
         };
-        let Lora { rank, alpha } = self.lora;
         let mut values = stored.converted(self.base_type, spec.offset).to_f32();
-        merge_lora(&mut values, &factor('A')?, &factor('B')?, rank, alpha / rank as f32);
-        Ok(Stored { dtype: StoredType::F32, bytes: bytemuck::cast_slice(&values).to_vec().into() })
+        merge_lora(&mut values, &factor('A')?, &factor('B')?, self.lora.rank, self.lora.scale());
+        Ok(Stored::of_f32(&values))
     }
 }

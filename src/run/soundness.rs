@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::backend::{Learner, Packed, SharedPrompt};
-use crate::model::{Stored, StoredType, TensorSpec, WeightSource};
+use crate::model::{Blocks, Stored, StoredType, TensorSpec, WeightSource};
 use crate::sequence::Sequence;
 
 /// Whether the current weights give a finite log-prob and gradient for one token after `prompt`.
@@ -42,5 +42,9 @@ impl WeightSource for Finite<'_> {
         });
         ensure!(fits, "the weights have diverged: `{}` has values that are not finite in {type_name}", spec.name);
         Ok(stored)
+    }
+
+    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        self.weights.blocks(spec)
     }
 }

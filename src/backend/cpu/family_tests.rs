@@ -55,7 +55,7 @@ fn load(model: &Model, tokens: usize) -> Box<dyn Backend> {
     let setup = Setup {
         config: model.config.clone(),
         precision: Precision::Bf16,
-        weights: Format::Native,
+        weights: Format::Native.into(),
         kv: KvFormat::Native,
         max_graph_batch: 0,
         training: Some(Training::default()),

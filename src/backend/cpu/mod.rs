@@ -23,8 +23,7 @@ use anyhow::{Context, Result};
 use super::{
     Backend, Device, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Planned, Scores, Setup, StatePart,
 };
-use crate::model::WeightSource;
-use crate::quant::Format;
+use crate::model::{Formats, Rounded, WeightSource};
 use engine::CpuEngine;
 use learner::CpuLearner;
 use network::Network;
@@ -69,8 +68,10 @@ impl Device for Cpu {
     }
 
     fn load(&self, setup: &Setup, plan: MemoryPlan, weights: &dyn WeightSource) -> Result<Box<dyn Backend>> {
-        let state = setup.training.map(|_| State::new(setup, weights)).transpose()?;
-        let (engine, learner) = networks(setup, weights)?;
+        let base_formats = if setup.holds_weights_once() { setup.weights.clone() } else { Formats::NATIVE };
+        let base = Rounded { source: weights, formats: base_formats };
+        let state = setup.training.map(|_| State::new(setup, &base)).transpose()?;
+        let (engine, learner) = networks(setup, state.as_ref().map_or(&base, |state| state))?;
         let reference = setup.training.is_some_and(|training| training.reference).then(|| learner.clone());
         Ok(Box::new(CpuBackend { setup: setup.clone(), plan, engine, learner, reference, teacher: None, state }))
     }
@@ -109,7 +110,7 @@ impl Backend for CpuBackend {
 
     fn load_teacher(&mut self, weights: &dyn WeightSource) -> Result<()> {
         let setup = self.setup.of_teacher().context(NO_TEACHER)?;
-        self.teacher = Some(Network::new(&setup.config, weights, setup.weights)?);
+        self.teacher = Some(Network::new(&setup.config, &Rounded { source: weights, formats: setup.weights })?);
         Ok(())
     }
 
@@ -134,14 +135,16 @@ impl Backend for CpuBackend {
 
 /// The engine's network and the learner's, which share their memory unless their weights differ.
 fn networks(setup: &Setup, weights: &dyn WeightSource) -> Result<(Network, Network)> {
-    let engine = Network::new(&setup.config, weights, setup.weights)?;
-    let learner =
-        if has_own_learner(setup) { Network::new(&setup.config, weights, Format::Native)? } else { engine.clone() };
+    // A base that is held once has been rounded already, and its adapter never is.
+    let formats = if setup.holds_weights_once() { Formats::NATIVE } else { setup.weights.clone() };
+    let engine = Network::new(&setup.config, &Rounded { source: weights, formats })?;
+    let learner = if has_own_learner(setup) { Network::new(&setup.config, weights)? } else { engine.clone() };
     Ok((engine, learner))
 }
 
 fn has_own_learner(setup: &Setup) -> bool {
-    setup.weights != Format::Native && setup.training.is_some_and(|training| !training.matched)
+    let matched = setup.training.is_some_and(|training| training.matched);
+    setup.weights != Formats::NATIVE && !matched && !setup.holds_weights_once()
 }
 
 /// The machine's memory in bytes, or its container's limit where that is lower.

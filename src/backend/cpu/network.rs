@@ -7,7 +7,6 @@ use super::graph::{linear, norm};
 use super::mlp::Mlp;
 use super::parameters::{Loader, Parameter};
 use crate::model::{self, Config, Key, Layout, WeightSource};
-use crate::quant::Format;
 
 /// A clone shares the weights.
 #[derive(Clone)]
@@ -39,8 +38,8 @@ pub struct Head {
 }
 
 impl Network {
-    pub fn new(config: &Config, weights: &dyn WeightSource, format: Format) -> anyhow::Result<Self> {
-        let loader = Loader { layout: Layout::model(config), weights, format };
+    pub fn new(config: &Config, weights: &dyn WeightSource) -> anyhow::Result<Self> {
+        let loader = Loader { layout: Layout::model(config), weights };
         let mut layers = Vec::new();
         for (index, spec) in config.layers.iter().enumerate() {
             let mixer = match spec.mixer {

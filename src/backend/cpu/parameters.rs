@@ -4,7 +4,6 @@ use anyhow::{Context, Result};
 use candle_core::{Device, Tensor, Var};
 
 use crate::model::{Key, Layout, Role, TensorSpec, WeightSource};
-use crate::quant::{self, Format};
 
 /// Adjacent tensors of the layout as one variable.
 #[derive(Clone)]
@@ -16,7 +15,6 @@ pub struct Parameter {
 pub struct Loader<'a> {
     pub layout: Layout,
     pub weights: &'a dyn WeightSource,
-    pub format: Format,
 }
 
 impl Loader<'_> {
@@ -33,13 +31,7 @@ impl Loader<'_> {
         Ok(Parameter { variable: variable.into_inner(), specs: joined.tensors.to_vec() })
     }
 
-    /// What the tensor's blocks stand for, where the format quantizes it.
     fn values(&self, spec: &TensorSpec) -> Result<Vec<f32>> {
-        let values = self.weights.tensor(spec)?.to_f32();
-        let format = if spec.role == Role::Vocabulary { self.format.for_vocabulary() } else { self.format };
-        if format == Format::Native || spec.role == Role::Vector {
-            return Ok(values);
-        }
-        Ok(quant::dequantize(format, &quant::quantize(format, &values, spec.shape[1]), spec.shape[1]))
+        Ok(self.weights.tensor(spec)?.to_f32())
     }
 }

@@ -7,14 +7,14 @@ use crate::backend::{
     Setup, SharedPrompt, StatePart, Training, Workload, contract,
 };
 use crate::error::BadInput;
-use crate::model::{Config, Model, Stored, StoredType, TensorSpec, WeightSource};
+use crate::model::{Config, Model, Prequantized, Stored, StoredType, TensorSpec, WeightSource};
 use crate::quant::Format;
 use crate::random;
 use crate::rollout::{self, Answer, Options, Request};
 use crate::sequence::Sequence;
 use crate::tiny_model::{EOS, TinyModel};
 
-const LORA: Lora = Lora { rank: 4, alpha: 8.0 };
+const LORA: Lora = Lora { rank: 4, alpha: 8.0, merged: true };
 /// Leaves the weights as they are, and the gradient in the first moment.
 const READ_GRADIENT: AdamStep =
     AdamStep { count: 1, lr: 0.0, betas: [0.0; 2], eps: 1e-8, weight_decay: 0.0, gradient_scale: 1.0 };
@@ -33,7 +33,7 @@ impl Fixture {
         let setup = Setup {
             config: model.config.clone(),
             precision: Precision::Bf16,
-            weights: Format::Native,
+            weights: Format::Native.into(),
             kv: KvFormat::Native,
             max_graph_batch: 0,
             training: Some(Training::default()),
@@ -46,7 +46,7 @@ impl Fixture {
     }
 
     fn with(mut self, weights: Format, training: Training) -> Self {
-        (self.setup.weights, self.setup.training) = (weights, Some(training));
+        (self.setup.weights, self.setup.training) = (weights.into(), Some(training));
         self
     }
 
@@ -261,6 +261,21 @@ fn matching_closes_the_gap_that_quantizing_opens() {
         matched.setup.training = None;
         assert_eq!(roll_out(&mut *matched.load(), 1.0), start, "{format}");
     }
+}
+
+#[test]
+fn a_quantized_base_trains_as_its_dequantized_values_do() {
+    let (original, mut fixture) = (Fixture::new(&TinyModel::qwen2()), Fixture::new(&TinyModel::qwen2()));
+    let formats = [&Format::SHORT[..], &Format::QUANTIZED, &[Format::Native]].concat();
+    let file = Prequantized::new(&original.model, &original.model.config, &formats);
+    let outcomes = [(file.formats.clone(), false), (Format::Native.into(), true)].map(|(weights, merged)| {
+        let training = Training { lora: Some(Lora { merged, ..LORA }), reference: true, ..Training::default() };
+        (fixture.setup.weights, fixture.setup.training) = (weights, Some(training));
+        let backend = &mut *Cpu.load(&fixture.setup, Cpu.plan(&fixture.setup).unwrap().plan, &file).unwrap();
+        fixture.disturb(backend);
+        (fixture.gradient(backend), roll_out(backend, 1.0), fixed_scores(backend, Scorer::Reference))
+    });
+    assert!(outcomes[0] == outcomes[1]);
 }
 
 #[test]

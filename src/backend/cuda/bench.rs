@@ -10,13 +10,13 @@ use super::Cuda;
 use super::matrix::matrix_shape;
 use super::ops::{
     Attended, Attention, Convert, DecodeAttention, DecodeBatch, DecodeRow, EngineMatrix, Epilogue, FoldedStream,
-    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Workspace, layer_page_bytes, logits_stride,
+    Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Rows, Workspace, layer_page_bytes, logits_stride,
 };
 use super::plan::check_shape;
 use super::runtime::{Blas, Buffer, Card, Compiler, Gpu, Half, Operand, Product};
 use super::tiles::Tiles;
 use crate::backend::{KvFormat, PAGE_TOKENS, Packed, Precision};
-use crate::model::{Config, LayerSpec, Layout, Role};
+use crate::model::{Config, Formats, LayerSpec, Layout, Role};
 use crate::quant::Format;
 use crate::random;
 
@@ -142,26 +142,27 @@ impl KernelBench {
         let bench = self.workbench()?;
         let (gpu, config) = (&bench.gpu, &self.config);
         let max_batch = batches.iter().copied().max().unwrap_or(1);
-        let matmul = Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual);
+        let matmul = Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual, 0);
         let layout = Layout::model(config);
         let projections = layout.parameters().filter(|parameter| parameter.role() == Role::Projection);
-        let shapes: Vec<_> =
-            projections.chain(layout.parameter(config.head())).map(|matrix| matrix_shape(matrix, format)).collect();
+        let parameters = projections.chain(layout.parameter(config.head()));
+        let shape = |parameter| MatrixShape { format: format.into(), ..matrix_shape(parameter, &Formats::NATIVE) };
+        let shapes: Vec<_> = parameters.map(shape).collect();
         for &shape in &shapes {
             batches.iter().for_each(|&batch| matmul.prepare(shape, batch));
         }
         let largest = |size: fn(MatrixShape) -> usize| shapes.iter().copied().map(size).max().unwrap_or(0);
         let weights = bench.random_f32(largest(|shape| shape.rows * shape.columns))?;
-        let blocks = gpu.allocate(largest(Quantize::block_bytes))?;
-        let quantizer = (format != Format::Native).then(|| Quantize::new(&self.compiler, format));
+        let block_bytes = shapes.iter().map(|shape| shape.rows * format.row_bytes(shape.columns));
+        let blocks = gpu.allocate(block_bytes.max().unwrap_or(0))?;
+        let quantize = Quantize::new(&self.compiler, [(format, format.into())]);
         let mut matrices = Vec::new();
         for &shape in &shapes {
-            let matrix = EngineMatrix { shape, bytes: gpu.allocate(shape.bytes())? };
-            match &quantizer {
-                Some(quantizer) => quantizer.run(gpu, weights, blocks, matrix)?,
-                None => {
-                    bench.convert.to_half(gpu, weights.first(shape.rows * shape.columns), 0, matrix.bytes.cast())?
-                }
+            let matrix = EngineMatrix::new(shape, gpu.allocate(shape.bytes())?);
+            if format == Format::Native {
+                bench.convert.to_half(gpu, weights.first(shape.rows * shape.columns), 0, matrix.bytes.cast())?;
+            } else {
+                quantize.run(gpu, weights, &Rows { range: 0..shape.rows, format }, blocks, matrix)?;
             }
             matrices.push(matrix);
         }

@@ -1,13 +1,11 @@
 //! A model that can take a turn on the card: its shape, its weights, and the kernels that were compiled for that shape.
 
-use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use super::ops::{Attention, LogSoftmax, Lookup, Quantize, RmsNorm, Rope, SwiGlu};
 use super::runtime::Compiler;
 use super::weights::Weights;
 use crate::model::Config;
-use crate::quant::Format;
 
 pub struct Network {
     pub config: Config,
@@ -24,16 +22,15 @@ pub struct Kernels {
     /// One for each layer.
     pub swiglu: Vec<SwiGlu>,
     pub softmax: LogSoftmax,
-    /// For each of the matrices' quantized formats.
-    pub quantizers: HashMap<Format, Quantize>,
+    pub quantize: Quantize,
 }
 
 impl Network {
     pub fn new(compiler: &Compiler, config: &Config, weights: Weights) -> Self {
-        let formats: HashSet<_> = weights.matrices.values().map(|matrix| matrix.shape.format).collect();
-        let quantized = formats.into_iter().filter(|&format| format != Format::Native);
+        let matrices = weights.matrices.values();
+        let formats = matrices.flat_map(|matrix| matrix.parts.iter().map(|rows| (rows.format, matrix.shape.format)));
         let kernels = Kernels {
-            quantizers: quantized.map(|format| (format, Quantize::new(compiler, format))).collect(),
+            quantize: Quantize::new(compiler, formats),
             norm: RmsNorm::new(compiler, config),
             rope: Rope::new(compiler, config.heads(), config.norm_eps),
             attention: Attention::new(compiler, config.heads()),

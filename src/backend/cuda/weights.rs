@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::matrix::{Adapter, Factor, Matrix, MatrixTraining, Storage, matrix_shape};
-use super::ops::{AdamState, MatrixShape, Rotation};
+use super::matrix::{Adapter, Adapters, Factor, Matrix, MatrixTraining, Storage, matrix_parts, matrix_shape};
+use super::ops::{AdamState, MatrixShape, Rotation, UnitFormat};
 use super::runtime::{Buffer, Carver, Half};
-use crate::backend::{Setup, Training};
+use crate::backend::{Lora, Setup};
 use crate::model::{AttentionSpec, Joined, Key, LayerSpec, Layout, Param, Role, Rotary, TensorSpec};
-use crate::quant::Format;
 
 /// One network's parameters, by key.
 pub struct Weights {
@@ -65,9 +64,9 @@ impl Trained {
         self.adam.weights.slice(parameter.range().start, parameter.range().len())
     }
 
-    /// None for a matrix that LoRA does not target, or without LoRA.
-    fn adapters(&self, layout: &Layout, matrix: Joined<'_>) -> Vec<Adapter> {
-        let Some(factors) = self.factors else { return Vec::new() };
+    /// `None` for a matrix that LoRA does not target.
+    fn adapters(&self, lora: Lora, layout: &Layout, matrix: Joined<'_>) -> Option<Adapters> {
+        let factors = self.factors?;
         let factor = |spec: &TensorSpec| Factor {
             offset: spec.offset,
             rows: spec.shape[0],
@@ -80,7 +79,8 @@ impl Trained {
             let [a, b] = layout.factors(tensor)?.each_ref().map(factor);
             Some(Adapter { rows: first_row..first_row + tensor.shape[0], a, b })
         };
-        matrix.tensors.iter().filter_map(adapter).collect()
+        let each: Vec<Adapter> = matrix.tensors.iter().map(adapter).collect::<Option<_>>()?;
+        Some(Adapters { scale: lora.scale(), factors: factors.skip(each[0].a.offset), each })
     }
 }
 
@@ -97,17 +97,16 @@ impl Weights {
                 weights.vectors.insert(key, Vector { values, trained_at: master.map(|_| range.start) });
                 continue;
             }
-            let adapters = trained.map(|trained| trained.adapters(&trained_layout, parameter)).unwrap_or_default();
-            let training = match (master, setup.lora()) {
+            let adapters = |(trained, lora): (Trained, Lora)| trained.adapters(lora, &trained_layout, parameter);
+            let training = match (master, trained.zip(setup.lora()).and_then(adapters)) {
                 (Some(master), _) => MatrixTraining::Full { master },
-                (None, Some(lora)) if !adapters.is_empty() => {
-                    MatrixTraining::Lora { base: carver.take(range.len()), scale: lora.scale(), adapters }
-                }
-                (None, _) => MatrixTraining::Frozen,
+                (None, Some(adapters)) if setup.holds_weights_once() => MatrixTraining::Unmerged(adapters),
+                (None, Some(adapters)) => MatrixTraining::Merged { base: carver.take(range.len()), adapters },
+                (None, None) => MatrixTraining::Frozen,
             };
-            let shape = matrix_shape(parameter, setup.format_of(parameter.role()));
-            let storage = carve_storage(carver, shape, setup.training);
-            weights.matrices.insert(key, Matrix { shape, offset: range.start, storage, training });
+            let (shape, parts) = (matrix_shape(parameter, &setup.weights), matrix_parts(parameter, &setup.weights));
+            let storage = carve_storage(carver, shape, setup);
+            weights.matrices.insert(key, Matrix { shape, offset: range.start, parts, storage, training });
         }
         let positions = setup.workload.longest_prompt + setup.workload.max_tokens;
         for &AttentionSpec { heads, rotary } in config.layers.iter().filter_map(LayerSpec::attention) {
@@ -122,10 +121,10 @@ impl Weights {
     fn carve_starting_copy(&self, carver: &mut Carver) -> Self {
         let mut copy = Self { matrices: BTreeMap::new(), vectors: BTreeMap::new(), cos_sin: self.cos_sin.clone() };
         for (&key, matrix) in &self.matrices {
-            let storage = Storage::Half(matrix.starting_values().unwrap_or_else(|| carver.take(matrix.elements())));
-            let shape = MatrixShape { format: Format::Native, ..matrix.shape };
-            copy.matrices
-                .insert(key, Matrix { shape, offset: matrix.offset, storage, training: MatrixTraining::Frozen });
+            let storage = matrix.starting_storage().unwrap_or_else(|| Storage::Half(carver.take(matrix.elements())));
+            let format = if matches!(storage, Storage::Half(_)) { UnitFormat::NATIVE } else { matrix.shape.format };
+            let (shape, parts) = (MatrixShape { format, ..matrix.shape }, matrix.parts.clone());
+            copy.matrices.insert(key, Matrix { shape, parts, storage, training: MatrixTraining::Frozen, ..*matrix });
         }
         for (&key, vector) in &self.vectors {
             let values = if vector.trained_at.is_some() { carver.take(vector.values.len()) } else { vector.values };
@@ -156,13 +155,14 @@ impl Weights {
     }
 }
 
-fn carve_storage(carver: &mut Carver, shape: MatrixShape, training: Option<Training>) -> Storage {
+fn carve_storage(carver: &mut Carver, shape: MatrixShape, setup: &Setup) -> Storage {
     let elements = shape.rows * shape.columns;
-    match (shape.format, training) {
-        (Format::Native, _) => Storage::Half(carver.take(elements)),
-        (_, None) => Storage::Quantized(carver.take(shape.bytes())),
-        (_, Some(Training { matched, .. })) => {
-            Storage::Both { quantized: carver.take(shape.bytes()), half: carver.take(elements), matched }
-        }
+    if shape.format == UnitFormat::NATIVE {
+        Storage::Half(carver.take(elements))
+    } else if setup.holds_weights_once() {
+        Storage::Quantized(carver.take(shape.bytes()))
+    } else {
+        let matched = setup.training.is_some_and(|training| training.matched);
+        Storage::Both { quantized: carver.take(shape.bytes()), half: carver.take(elements), matched }
     }
 }

@@ -1,7 +1,8 @@
 //! What the engine keeps in the arena during a rollout.
 
 use crate::backend::cuda::ops::{
-    AttentionTile, Cascades, DecodeBatch, FoldedStream, PagedTile, SampleBuffers, layer_page_bytes, logits_stride,
+    AttentionTile, Cascades, DecodeBatch, FoldedStream, LoraShrink, PagedTile, SampleBuffers, layer_page_bytes,
+    logits_stride,
 };
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{Capacity, PAGE_TOKENS, Setup};
@@ -49,6 +50,8 @@ pub struct EngineBuffers {
     pub attended: Buffer<Half>,
     /// `[rows, intermediate]`
     pub activated: Buffer<Half>,
+    /// `[rows, LoraShrink::width]`, where adapters are not merged.
+    pub shrunk: Buffer<Half>,
     pub decode: DecodeBuffers,
     pub prefill: PrefillBuffers,
 }
@@ -89,6 +92,7 @@ impl EngineBuffers {
             projected: carver.take(rows * heads.qkv_width()),
             attended: carver.take(rows * heads.q_width()),
             activated: carver.take(rows * config.intermediate()),
+            shrunk: carver.take(rows * setup.unmerged_lora().map_or(0, |lora| LoraShrink::width(lora.rank))),
             decode: DecodeBuffers {
                 batch: DecodeBatch {
                     rows: carver.take(batch),

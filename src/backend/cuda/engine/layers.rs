@@ -8,7 +8,6 @@ use super::buffers::MixerCache;
 use crate::backend::cuda::ops::{Output, PagedLayer, logits_stride};
 use crate::backend::cuda::runtime::{Buffer, Operand, Product};
 use crate::model::{Key, Param};
-use crate::quant::Format;
 
 /// Above this, cuBLASLt multiplies by a 16-bit head faster than our kernel does.
 const LARGEST_OWN_HEAD_BATCH: usize = 128;
@@ -56,7 +55,7 @@ impl CudaEngine<'_> {
         let (gpu, config) = (&self.context.gpu, &self.network.config);
         let (stream, logits) = (self.parts.buffers.stream, self.parts.buffers.decode.logits);
         let head = self.network.weights.matrix(config.head());
-        if head.shape.format != Format::Native || rows <= LARGEST_OWN_HEAD_BATCH {
+        if head.is_quantized() || rows <= LARGEST_OWN_HEAD_BATCH {
             return self.multiply(config.head(), rows, Output::Store(logits));
         }
         let (residual, normed) = (stream.residual.first(rows * config.hidden), stream.weighted);
@@ -76,7 +75,13 @@ impl CudaEngine<'_> {
     }
 
     fn multiply(&self, key: Key, rows: usize, output: Output) -> Result<()> {
-        let (matrix, stream) = (self.network.weights.matrix(key).for_engine(), self.parts.buffers.stream);
-        self.parts.matmul.run(&self.context.gpu, matrix, rows, stream, output, self.context.workspace)
+        let (gpu, buffers, matrix) = (&self.context.gpu, &self.parts.buffers, self.network.weights.matrix(key));
+        let (mut weights, columns) = (matrix.for_engine(), matrix.shape.columns);
+        if let Some((shrink, adapters)) = self.parts.lora_shrink.as_ref().zip(matrix.unmerged_adapters()) {
+            let ends: Vec<usize> = adapters.each.iter().map(|adapter| adapter.rows.end).collect();
+            let input = output.input(buffers.stream).first(rows * columns);
+            weights.low_rank = shrink.run(gpu, adapters.factors, &ends, input, columns, buffers.shrunk)?;
+        }
+        self.parts.matmul.run(gpu, weights, rows, buffers.stream, output, self.context.workspace)
     }
 }

@@ -13,7 +13,7 @@ use anyhow::Result;
 pub use self::buffers::{EngineBuffers, bucket, capacity, pages_per_row};
 use super::Context;
 use super::network::Network;
-use super::ops::{DecodeAttention, Embed, Matmul, PagedPrefill, Sample, StoreKv};
+use super::ops::{DecodeAttention, Embed, LoraShrink, Matmul, PagedPrefill, Sample, StoreKv};
 use super::runtime::{Compiler, Graph};
 use crate::backend::{Append, Burst, Capacity, Engine, Row, Setup};
 use crate::model::Key;
@@ -23,6 +23,8 @@ pub struct EngineParts {
     buffers: EngineBuffers,
     embed: Embed,
     matmul: Matmul,
+    /// For adapters that are not merged.
+    lora_shrink: Option<LoraShrink>,
     store_kv: StoreKv,
     decode_attention: DecodeAttention,
     paged_prefill: PagedPrefill,
@@ -51,6 +53,7 @@ impl EngineParts {
     pub fn new(compiler: &Rc<Compiler>, setup: &Setup, network: &Network, buffers: EngineBuffers) -> Self {
         let Network { config, weights, .. } = network;
         let longest_prefix = setup.workload.longest_prompt;
+        let unmerged = setup.unmerged_lora();
         let parts = Self {
             embed: Embed::new(
                 compiler,
@@ -62,7 +65,13 @@ impl EngineParts {
             paged_prefill: PagedPrefill::new(compiler, config.heads(), setup.kv),
             decode_attention: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
             sample: Sample::new(compiler, config.vocab),
-            matmul: Matmul::new(compiler, config.norm_eps, config.multipliers.residual),
+            matmul: Matmul::new(
+                compiler,
+                config.norm_eps,
+                config.multipliers.residual,
+                unmerged.map_or(0, |lora| lora.rank),
+            ),
+            lora_shrink: unmerged.map(|lora| LoraShrink::new(compiler, lora)),
             max_graph_batch: setup.max_graph_batch,
             graphs: HashMap::new(),
             buffers,

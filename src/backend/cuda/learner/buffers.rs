@@ -3,11 +3,11 @@
 use super::attention::{AttentionActivations, AttentionScratch};
 use super::head::HeadBuffers;
 use super::mlp::MlpActivations;
-use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows};
+use crate::backend::cuda::matrix::matrix_shape;
+use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows, UnitFormat};
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{MemoryPlan, Setup};
-use crate::model::{LayerSpec, Layout, Mixer, Role};
-use crate::quant::Format;
+use crate::model::{LayerSpec, Layout, Mixer};
 
 /// A `Packed` micro-batch on the device.
 #[derive(Clone, Copy)]
@@ -122,8 +122,7 @@ impl LearnerBuffers {
 /// The elements of the largest matrix in `Storage::Quantized`.
 fn largest_quantized_only(setup: &Setup) -> usize {
     let layout = Layout::model(&setup.config);
-    let is_quantized_only =
-        |role| role != Role::Vector && setup.training.is_none() && setup.format_of(role) != Format::Native;
-    let matrices = layout.parameters().filter(|parameter| is_quantized_only(parameter.role()));
-    matrices.map(|matrix| matrix.range().len()).max().unwrap_or(0)
+    let shapes = layout.parameters().map(|parameter| matrix_shape(parameter, &setup.weights));
+    let quantized = shapes.filter(|shape| shape.format != UnitFormat::NATIVE && setup.holds_weights_once());
+    quantized.map(|shape| shape.rows * shape.columns).max().unwrap_or(0)
 }

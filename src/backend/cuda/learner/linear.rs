@@ -11,14 +11,13 @@ impl Pass<'_> {
     /// `output = input W'`
     pub fn linear(&self, key: Key, input: Buffer<Half>, output: Buffer<Half>) -> Result<()> {
         let matrix = self.weights.matrix(key);
-        self.blas.run(self.gpu, self.product(matrix, input)?, self.operand(output, matrix.shape.rows))
+        self.product(matrix, 1.0, input, None, self.operand(output, matrix.shape.rows))
     }
 
     /// A block's last product: `output = stream + multiplier input W'`.
     pub fn add_to_stream(&self, key: Key, input: Buffer<Half>, stream: Buffer<f32>, output: Buffer<f32>) -> Result<()> {
         let [stream, output] = [stream, output].map(|buffer| self.operand(buffer, self.config.hidden));
-        let product = self.product(self.weights.matrix(key), input)?.times(self.config.multipliers.residual);
-        self.blas.run(self.gpu, product.plus(stream), output)
+        self.product(self.weights.matrix(key), self.config.multipliers.residual, input, Some(stream), output)
     }
 
     pub fn add_to_stream_backward(&self, key: Key, input: Buffer<Half>, d_input: Buffer<Half>) -> Result<()> {
@@ -36,6 +35,30 @@ impl Pass<'_> {
         self.product_backward(self.weights.matrix(key), 1.0, input, d_output, d_input)
     }
 
+    /// `output = multiplier input W' + addend`
+    fn product<T>(
+        &self,
+        matrix: &Matrix,
+        multiplier: f32,
+        input: Buffer<Half>,
+        mut addend: Option<Operand<T>>,
+        output: Operand<T>,
+    ) -> Result<()> {
+        let input = self.operand(input, matrix.shape.columns);
+        // The adapters' small term goes first: added to a rounded output, it would be rounded away.
+        if let Some(adapters) = matrix.unmerged_adapters() {
+            for adapter @ Adapter { rows, b, .. } in &adapters.each {
+                let own_columns = |all: Operand<T>| all.columns(rows.start, rows.len());
+                let term = Product::of(self.shrink(adapter, input)?, b.operand().transposed());
+                let term = term.times(multiplier * adapters.scale).plus(addend.map(own_columns));
+                self.blas.run(self.gpu, term, own_columns(output))?;
+            }
+            addend = Some(output);
+        }
+        let product = Product::of(input, self.weights_of(matrix)?.transposed());
+        self.blas.run(self.gpu, product.times(multiplier).plus(addend), output)
+    }
+
     /// Of `output = multiplier input W'`. Writes `d_input`, and adds to the gradient of the matrix or of its adapters.
     fn product_backward(
         &self,
@@ -46,11 +69,18 @@ impl Pass<'_> {
         d_input: Buffer<Half>,
     ) -> Result<()> {
         let (rows, columns) = (matrix.shape.rows, matrix.shape.columns);
-        let (input, d_output) = (self.operand(input, columns), self.operand(d_output, rows));
-        if let MatrixTraining::Lora { scale, adapters, .. } = &matrix.training {
-            adapters
-                .iter()
-                .try_for_each(|adapter| self.adapter_backward(adapter, multiplier * scale, input, d_output))?;
+        let (input, d_input) = (self.operand(input, columns), self.operand(d_input, columns));
+        let (d_output, mut through_adapters) = (self.operand(d_output, rows), None);
+        if let MatrixTraining::Merged { adapters, .. } | MatrixTraining::Unmerged(adapters) = &matrix.training {
+            let scale = multiplier * adapters.scale;
+            for adapter in &adapters.each {
+                let d_shrunk = self.adapter_backward(adapter, scale, input, d_output)?;
+                if matrix.unmerged_adapters().is_some() {
+                    let term = Product::of(d_shrunk, adapter.a.operand()).times(scale);
+                    self.blas.run(self.gpu, term.plus(through_adapters), d_input)?;
+                    through_adapters = Some(d_input);
+                }
+            }
         }
         if let Some(d_matrix) = self.d_matrix(matrix) {
             self.accumulate(
@@ -58,28 +88,33 @@ impl Pass<'_> {
                 Operand::new(d_matrix, rows, columns),
             )?;
         }
-        self.blas.run(
-            self.gpu,
-            Product::of(d_output, self.weights_of(matrix)?).times(multiplier),
-            self.operand(d_input, columns),
-        )
+        let product = Product::of(d_output, self.weights_of(matrix)?).times(multiplier);
+        self.blas.run(self.gpu, product.plus(through_adapters), d_input)
     }
 
-    /// Goes through products of `rank` columns, and never forms the whole matrix's gradient.
+    /// `input A'`, until the next use of `LearnerBuffers::low_rank`.
+    fn shrink(&self, adapter: &Adapter, input: Operand<Half>) -> Result<Operand<Half>> {
+        let shrunk = self.operand(self.buffers.low_rank, adapter.a.rows);
+        self.blas.run(self.gpu, Product::of(input, adapter.a.operand().transposed()), shrunk)?;
+        Ok(shrunk)
+    }
+
+    /// Goes through products of `rank` columns, and never forms the whole matrix's gradient. Returns `d_output B`.
     fn adapter_backward(
         &self,
         adapter: &Adapter,
         scale: f32,
         input: Operand<Half>,
         d_output: Operand<Half>,
-    ) -> Result<()> {
+    ) -> Result<Operand<Half>> {
         let Adapter { rows, a, b } = adapter;
-        let (gradient, low_rank) = (self.buffers.gradient, self.operand(self.buffers.low_rank, a.rows));
-        let d_output = d_output.columns(rows.start, rows.len());
-        self.blas.run(self.gpu, Product::of(input, a.operand().transposed()), low_rank)?;
-        self.accumulate(Product::of(d_output.transposed(), low_rank).times(scale), b.gradient(gradient))?;
-        self.blas.run(self.gpu, Product::of(d_output, b.operand()), low_rank)?;
-        self.accumulate(Product::of(low_rank.transposed(), input).times(scale), a.gradient(gradient))
+        let (gradient, d_output) = (self.buffers.gradient, d_output.columns(rows.start, rows.len()));
+        let shrunk = self.shrink(adapter, input)?;
+        self.accumulate(Product::of(d_output.transposed(), shrunk).times(scale), b.gradient(gradient))?;
+        let d_shrunk = shrunk;
+        self.blas.run(self.gpu, Product::of(d_output, b.operand()), d_shrunk)?;
+        self.accumulate(Product::of(d_shrunk.transposed(), input).times(scale), a.gradient(gradient))?;
+        Ok(d_shrunk)
     }
 
     /// `None` unless the matrix itself is trained.
@@ -92,10 +127,6 @@ impl Pass<'_> {
         self.blas.run(self.gpu, product.plus(total), total)
     }
 
-    fn product<T>(&self, matrix: &Matrix, input: Buffer<Half>) -> Result<Product<T>> {
-        Ok(Product::of(self.operand(input, matrix.shape.columns), self.weights_of(matrix)?.transposed()))
-    }
-
     pub fn weights_of(&self, matrix: &Matrix) -> Result<Operand<Half>> {
         Ok(Operand::new(self.in_16_bits(matrix)?, matrix.shape.rows, matrix.shape.columns))
     }
@@ -104,7 +135,7 @@ impl Pass<'_> {
     pub fn in_16_bits(&self, matrix: &Matrix) -> Result<Buffer<Half>> {
         let Storage::Quantized(_) = matrix.storage else { return Ok(matrix.half()) };
         let scratch = self.buffers.dequantized.first(matrix.elements());
-        self.kernels.quantizers[&matrix.shape.format].dequantize(self.gpu, matrix.for_engine(), scratch)?;
+        self.kernels.quantize.dequantize(self.gpu, matrix.for_engine(), scratch)?;
         Ok(scratch)
     }
 

@@ -1,10 +1,9 @@
 use anyhow::Result;
 
 use super::folded_stream::with_folded_norm;
-use super::matrix::with_format;
-use super::{EngineMatrix, FoldedStream};
+use super::matrix::with_units;
+use super::{EngineMatrix, FoldedStream, UnitFormat};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
-use crate::quant::Format;
 
 kernels! {
     "embed.cu";
@@ -22,9 +21,9 @@ kernels! {
 pub struct Embed(Kernel<EmbedParams>);
 
 impl Embed {
-    pub fn new(compiler: &Compiler, hidden: usize, format: Format, multiplier: f32) -> Self {
+    pub fn new(compiler: &Compiler, hidden: usize, format: UnitFormat, multiplier: f32) -> Self {
         let variant = Variant::new(256).define("HIDDEN", hidden).define_f32("MULTIPLIER", multiplier);
-        Self(compiler.kernel(&with_folded_norm(with_format(variant, format))))
+        Self(compiler.kernel(&with_folded_norm(with_units(variant, format))))
     }
 
     /// Waits for all earlier work, which lets the kernels after it read ahead what earlier steps wrote.

@@ -39,10 +39,9 @@ impl LoraMerge {
         b: Buffer<f32>,
         merged: Buffer<f32>,
     ) -> Result<()> {
-        let Lora { rank, alpha } = self.lora;
+        let (rank, scale) = (self.lora.rank, self.lora.scale());
         let (rows, columns) = (b.len() / rank, a.len() / rank);
         let len = rows * columns;
-        let scale = alpha / rank as f32;
         let params =
             LoraMergeParams { base: base.first(len), a, b, merged: merged.first(len), rows, columns, rank, scale };
         self.kernel.launch(gpu, self.kernel.covering(len / (TILE * TILE)), params)

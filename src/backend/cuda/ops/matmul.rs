@@ -7,13 +7,13 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::folded_stream::with_folded_norm;
-use super::matrix::{BAND_ROWS, unit_bytes, with_format};
+use super::lora_shrink::{MAX_ADAPTERS, with_rank};
+use super::matrix::{BAND_ROWS, with_units};
 use super::{
     EngineMatrix, Epilogue, FoldedStream, LOGITS_ALIGNMENT, MatrixShape, SLAB_ROW_BYTES, SLAB_WIDTH, Tiling,
-    WARPGROUP_THREADS, Workspace, logits_stride,
+    UnitFormat, WARPGROUP_THREADS, Workspace, logits_stride,
 };
 use crate::backend::cuda::runtime::{Axis, Buffer, Compiler, Gpu, Grid, Half, Kernel, TensorMap, Variant, kernels};
-use crate::quant::Format;
 
 kernels! {
     "matmul.cu";
@@ -31,6 +31,9 @@ kernels! {
         eps: f32,
         workspace: Buffer<f32>,
         arrivals: Buffer<u32>,
+        factors: Buffer<Half>,
+        shrunk: Buffer<Half>,
+        adapter_ends: [u32; MAX_ADAPTERS],
     });
 }
 
@@ -44,6 +47,13 @@ pub enum Output {
     SwiGlu(Buffer<Half>),
 }
 
+impl Output {
+    /// What the matrix multiplies.
+    pub fn input(self, stream: FoldedStream) -> Buffer<Half> {
+        if let Self::Residual { input, .. } = self { input } else { stream.weighted }
+    }
+}
+
 type SharedKernel = Rc<Kernel<MatmulParams>>;
 
 pub struct Matmul {
@@ -51,12 +61,14 @@ pub struct Matmul {
     norm_eps: f32,
     /// Multiplies a product that is added to the stream.
     residual_multiplier: f32,
+    /// Of every `LowRankTerm`, or 0 if there is none.
+    rank: usize,
     kernels: RefCell<HashMap<(MatrixShape, Tiling), SharedKernel>>,
 }
 
 impl Matmul {
-    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32, residual_multiplier: f32) -> Self {
-        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, kernels: RefCell::default() }
+    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32, residual_multiplier: f32, rank: usize) -> Self {
+        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, rank, kernels: RefCell::default() }
     }
 
     /// Starts compiling the kernel for this many tokens.
@@ -70,7 +82,7 @@ impl Matmul {
 
     fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> SharedKernel {
         let compile = || {
-            let variant = variant(shape, tiling, self.compiler.target.hopper);
+            let variant = with_rank(variant(shape, tiling, self.compiler.target.hopper), self.rank);
             Rc::new(self.compiler.kernel(&variant.define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)))
         };
         self.kernels.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone()
@@ -104,7 +116,7 @@ impl Matmul {
         let [token_tiles, row_tiles] = [tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
         // Hopper's split blocks meet in their cluster instead.
         let workspace_tiles = if tiling.split_k > 1 && !hopper { token_tiles * row_tiles } else { 0 };
-        let input = if let Output::Residual { input, .. } = output { input } else { stream.weighted };
+        let input = output.input(stream);
         let stream = stream.first(tokens * if epilogue == Epilogue::Residual { rows } else { columns });
         let mut params = MatmulParams {
             weight_map: TensorMap::default(),
@@ -120,6 +132,9 @@ impl Matmul {
             eps: self.norm_eps,
             workspace: workspace.partials.first(workspace_tiles * tiling.split_k * tiling.partial_tile()),
             arrivals: workspace.arrivals.first(workspace_tiles),
+            factors: matrix.low_rank.factors,
+            shrunk: matrix.low_rank.shrunk,
+            adapter_ends: matrix.low_rank.adapter_ends,
         };
         match (epilogue, output) {
             (Epilogue::Store, Output::Store(out)) => params.out_f32 = out.first(tokens * logits_stride(rows)),
@@ -155,7 +170,7 @@ fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
     };
     let shared = tiling.shared_layout(shape.format);
     let variant = Variant::new(tiling.consumers * WARPGROUP_THREADS + 32 * extra_warps);
-    with_folded_norm(with_format(variant, shape.format))
+    with_folded_norm(with_units(variant, shape.format))
         .define("EPILOGUE", epilogue)
         .define("COLUMNS", shape.columns)
         .define("LOGITS_ALIGNMENT", LOGITS_ALIGNMENT)
@@ -185,20 +200,20 @@ fn slab_map(matrix: Buffer<Half>, columns: usize, box_rows: usize, tiling: Tilin
 }
 
 /// Its boxes land in shared memory as matmul_pipeline.cuh expects them.
-fn weight_map(EngineMatrix { shape, bytes }: EngineMatrix, tiling: Tiling) -> Result<TensorMap> {
+fn weight_map(EngineMatrix { shape, bytes, .. }: EngineMatrix, tiling: Tiling) -> Result<TensorMap> {
     let bands = |stride| Axis { size: shape.bands(), stride, box_size: Tiling::ROWS / BAND_ROWS };
     let slabs = slab_axis(shape.columns, tiling);
     match (shape.format, shape.epilogue) {
         // Each band is gathered from the gate's rows and as many of the up projection's.
-        (Format::Native, Epilogue::SwiGlu) => {
+        (UnitFormat::NATIVE, Epilogue::SwiGlu) => {
             let (gate_rows, row_bytes) = (BAND_ROWS / 2, shape.columns * size_of::<Half>());
             let rows = Axis { size: gate_rows, stride: row_bytes, box_size: gate_rows };
             let gate_and_up = Axis { size: 2, stride: shape.rows / 2 * row_bytes, box_size: 2 };
             TensorMap::new(bytes, SLAB_ROW_BYTES, &[rows, gate_and_up, bands(gate_rows * row_bytes), slabs])
         }
-        (Format::Native, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, Tiling::ROWS, tiling),
+        (UnitFormat::NATIVE, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, Tiling::ROWS, tiling),
         (format, _) => {
-            let unit = unit_bytes(format);
+            let unit = format.unit_bytes();
             TensorMap::new(bytes, unit, &[Axis { stride: unit, ..slabs }, bands(slabs.size * unit)])
         }
     }

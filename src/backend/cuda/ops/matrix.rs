@@ -1,6 +1,6 @@
 //! A weight matrix as the engine holds it.
 
-use super::SLAB_WIDTH;
+use super::{LowRankTerm, SLAB_WIDTH};
 use crate::backend::cuda::runtime::{Buffer, Half, Variant};
 use crate::quant::Format;
 
@@ -15,9 +15,46 @@ pub enum Epilogue {
     SwiGlu,
 }
 
+/// How a unit holds its weights. Any of ggml's formats fits, unchanged, in one that is at least as fine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct UnitFormat {
+    bits: usize,
+    /// Columns that share a scale.
+    group: usize,
+    has_min: bool,
+}
+
+impl UnitFormat {
+    pub const NATIVE: Self = Self { bits: 16, group: SLAB_WIDTH, has_min: false };
+
+    /// The smallest that holds them all.
+    pub fn holding(formats: impl IntoIterator<Item = Format>) -> Self {
+        let widen = |units: Self, format: Format| Self {
+            bits: units.bits.max(format.bits()),
+            group: units.group.min(format.group()),
+            has_min: units.has_min || format.has_min(),
+        };
+        let units = formats.into_iter().fold(Self { bits: 0, ..Self::NATIVE }, widen);
+        if units.bits == Self::NATIVE.bits { Self::NATIVE } else { units }
+    }
+
+    /// A unit's codes, and for each group in each of its rows a 16-bit scale, with an offset if there are mins.
+    pub(super) fn unit_bytes(self) -> usize {
+        let groups = if self == Self::NATIVE { 0 } else { BAND_ROWS * SLAB_WIDTH / self.group };
+        let group_bytes = size_of::<Half>() * if self.has_min { 2 } else { 1 };
+        BAND_ROWS * SLAB_WIDTH * self.bits / 8 + groups * group_bytes
+    }
+}
+
+impl From<Format> for UnitFormat {
+    fn from(format: Format) -> Self {
+        Self::holding([format])
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixShape {
-    pub format: Format,
+    pub format: UnitFormat,
     /// With `SwiGlu`, the gate's rows are followed by as many of the up projection.
     pub epilogue: Epilogue,
     pub rows: usize,
@@ -39,8 +76,8 @@ impl MatrixShape {
 
     pub fn bytes(self) -> usize {
         match self.format {
-            Format::Native => self.rows * self.columns * size_of::<Half>(),
-            _ => self.units() * unit_bytes(self.format),
+            UnitFormat::NATIVE => self.rows * self.columns * size_of::<Half>(),
+            _ => self.units() * self.format.unit_bytes(),
         }
     }
 }
@@ -50,21 +87,21 @@ impl MatrixShape {
 pub struct EngineMatrix {
     pub shape: MatrixShape,
     pub bytes: Buffer<u8>,
+    /// Only a product reads it.
+    pub low_rank: LowRankTerm,
 }
 
-/// A unit's codes, and for each group in each of its rows a 16-bit scale, with an offset if the format has mins.
-pub(super) fn unit_bytes(format: Format) -> usize {
-    let groups = if format == Format::Native { 0 } else { BAND_ROWS * SLAB_WIDTH.div_ceil(format.group()) };
-    let group_bytes = size_of::<Half>() * if format.has_min() { 2 } else { 1 };
-    BAND_ROWS * SLAB_WIDTH * format.bits() / 8 + groups * group_bytes
+impl EngineMatrix {
+    pub fn new(shape: MatrixShape, bytes: Buffer<u8>) -> Self {
+        Self { shape, bytes, low_rank: LowRankTerm::default() }
+    }
 }
 
-/// What ggml_blocks.cuh and weight_tiles.cuh need to know.
-pub(super) fn with_format(variant: Variant, format: Format) -> Variant {
+/// What weight_tiles.cuh needs to know.
+pub(super) fn with_units(variant: Variant, format: UnitFormat) -> Variant {
     variant
-        .define("BITS", format.bits())
-        .define("BLOCK_BYTES", format.block_bytes())
-        .define("GROUP", format.group())
-        .flag("HAS_MIN", format.has_min())
-        .define("UNIT_BYTES", unit_bytes(format))
+        .define("UNIT_BITS", format.bits)
+        .define("UNIT_GROUP", format.group)
+        .flag("UNIT_HAS_MIN", format.has_min)
+        .define("UNIT_BYTES", format.unit_bytes())
 }

@@ -1,7 +1,10 @@
+use std::collections::HashMap;
+use std::ops::Range;
+
 use anyhow::Result;
 
-use super::matrix::with_format;
-use super::{EngineMatrix, Epilogue, MatrixShape};
+use super::matrix::with_units;
+use super::{EngineMatrix, Epilogue, MatrixShape, UnitFormat};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Half, Kernel, Variant, kernels};
 use crate::quant::Format;
 
@@ -12,7 +15,15 @@ kernels! {
 
 kernels! {
     "repack.cu";
-    pack_units(PackUnitsParams { blocks: Buffer<u8>, units: Buffer<u8>, rows: usize, columns: usize, gated: bool });
+    pack_units(PackUnitsParams {
+        blocks: Buffer<u8>,
+        units: Buffer<u8>,
+        first_row: usize,
+        given_rows: usize,
+        rows: usize,
+        columns: usize,
+        gated: bool,
+    });
     unpack_units(UnpackUnitsParams {
         units: Buffer<u8>,
         matrix: Buffer<Half>,
@@ -26,45 +37,78 @@ kernels! {
 const BLOCK_LANES: usize = 16;
 const UNIT_LANES: usize = 32;
 
+/// Rows of a matrix that share a format. They start at a whole band, and are stored in ascending order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rows {
+    pub range: Range<usize>,
+    pub format: Format,
+}
+
+impl Rows {
+    pub fn block_bytes(&self, columns: usize) -> usize {
+        self.range.len() * self.format.row_bytes(columns)
+    }
+}
+
 /// From f32 weights to ggml's blocks, to the engine's units, and back to 16 bits.
+#[derive(Default)]
 pub struct Quantize {
-    quantize: Kernel<QuantizeParams>,
-    pack: Kernel<PackUnitsParams>,
-    unpack: Kernel<UnpackUnitsParams>,
+    quantize: HashMap<Format, Kernel<QuantizeParams>>,
+    pack: HashMap<(Format, UnitFormat), Kernel<PackUnitsParams>>,
+    unpack: HashMap<UnitFormat, Kernel<UnpackUnitsParams>>,
 }
 
 impl Quantize {
-    pub fn new(compiler: &Compiler, format: Format) -> Self {
-        let variant = with_format(Variant::new(128), format);
-        let searching = variant.clone().define("BLOCK_LANES", BLOCK_LANES).without_fused_multiply_add();
-        Self {
-            quantize: compiler.kernel(&searching),
-            pack: compiler.kernel(&variant),
-            unpack: compiler.kernel(&variant),
+    /// For rows of each format, in a matrix of the units beside it.
+    pub fn new(compiler: &Compiler, formats: impl IntoIterator<Item = (Format, UnitFormat)>) -> Self {
+        let mut kernels = Self::default();
+        for (format, units) in formats.into_iter().filter(|&(_, units)| units != UnitFormat::NATIVE) {
+            let blocks = with_blocks(Variant::new(128), format);
+            if format.is_k_quant() {
+                let searching = blocks.clone().define("BLOCK_LANES", BLOCK_LANES).without_fused_multiply_add();
+                kernels.quantize.entry(format).or_insert_with(|| compiler.kernel(&searching));
+            }
+            let repacking = with_units(blocks, units);
+            kernels.pack.entry((format, units)).or_insert_with(|| compiler.kernel(&repacking));
+            kernels.unpack.entry(units).or_insert_with(|| compiler.kernel(&repacking));
         }
+        kernels
     }
 
-    fn blocks(shape: MatrixShape) -> usize {
-        shape.rows * shape.columns.div_ceil(Format::BLOCK)
+    /// `weights` has only these rows, whose format is a K-quant. Leaves ggml's blocks in `blocks`.
+    pub fn run(
+        &self,
+        gpu: &Gpu,
+        weights: Buffer<f32>,
+        rows: &Rows,
+        blocks: Buffer<u8>,
+        to: EngineMatrix,
+    ) -> Result<()> {
+        let (kernel, count, columns) = (&self.quantize[&rows.format], rows.range.len(), to.shape.columns);
+        let blocks = blocks.first(rows.block_bytes(columns));
+        let params = QuantizeParams { weights: weights.first(count * columns), rows: count, columns, blocks };
+        kernel.launch(gpu, kernel.covering(BLOCK_LANES * count * columns.div_ceil(Format::BLOCK)), params)?;
+        self.pack(gpu, rows, blocks, to)
     }
 
-    pub fn block_bytes(shape: MatrixShape) -> usize {
-        Self::blocks(shape) * shape.format.block_bytes()
-    }
-
-    /// Leaves ggml's blocks in `blocks`.
-    pub fn run(&self, gpu: &Gpu, weights: Buffer<f32>, blocks: Buffer<u8>, to: EngineMatrix) -> Result<()> {
-        let shape @ MatrixShape { rows, columns, epilogue, .. } = to.shape;
-        let blocks = blocks.first(Self::block_bytes(shape));
-        let params = QuantizeParams { weights: weights.first(rows * columns), rows, columns, blocks };
-        self.quantize.launch(gpu, self.quantize.covering(BLOCK_LANES * Self::blocks(shape)), params)?;
-        let units = to.bytes.first(shape.bytes());
-        let params = PackUnitsParams { blocks, units, rows, columns, gated: epilogue == Epilogue::SwiGlu };
-        self.pack.launch(gpu, self.pack.covering(UNIT_LANES * shape.units()), params)
+    /// Every code and scale stays as it is.
+    pub fn pack(&self, gpu: &Gpu, given: &Rows, blocks: Buffer<u8>, to: EngineMatrix) -> Result<()> {
+        let shape @ MatrixShape { format, rows, columns, epilogue } = to.shape;
+        let params = PackUnitsParams {
+            blocks: blocks.first(given.block_bytes(columns)),
+            units: to.bytes.first(shape.bytes()),
+            first_row: given.range.start,
+            given_rows: given.range.len(),
+            rows,
+            columns,
+            gated: epilogue == Epilogue::SwiGlu,
+        };
+        let kernel = &self.pack[&(given.format, format)];
+        kernel.launch(gpu, kernel.covering(UNIT_LANES * shape.units()), params)
     }
 
     pub fn dequantize(&self, gpu: &Gpu, from: EngineMatrix, to: Buffer<Half>) -> Result<()> {
-        let shape @ MatrixShape { rows, columns, epilogue, .. } = from.shape;
+        let shape @ MatrixShape { format, rows, columns, epilogue } = from.shape;
         let params = UnpackUnitsParams {
             units: from.bytes.first(shape.bytes()),
             matrix: to.first(rows * columns),
@@ -72,6 +116,17 @@ impl Quantize {
             columns,
             gated: epilogue == Epilogue::SwiGlu,
         };
-        self.unpack.launch(gpu, self.unpack.covering(UNIT_LANES * shape.units()), params)
+        let kernel = &self.unpack[&format];
+        kernel.launch(gpu, kernel.covering(UNIT_LANES * shape.units()), params)
     }
+}
+
+/// What ggml_blocks.cuh needs to know.
+fn with_blocks(variant: Variant, format: Format) -> Variant {
+    variant
+        .define("BITS", format.bits())
+        .define("BLOCK_WEIGHTS", format.block_weights())
+        .define("BLOCK_BYTES", format.block_bytes())
+        .define("GROUP", format.group())
+        .flag("HAS_MIN", format.has_min())
 }

@@ -1,9 +1,8 @@
 //! How the engine's matrix product is cut into blocks: by rule and never by timing, since it fixes the order of sums.
 
-use super::matrix::{BAND_ROWS, unit_bytes};
-use super::{MatrixShape, SLAB_ROW_BYTES};
+use super::matrix::BAND_ROWS;
+use super::{MatrixShape, SLAB_ROW_BYTES, UnitFormat};
 use crate::backend::cuda::runtime::Target;
-use crate::quant::Format;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
@@ -57,7 +56,7 @@ impl Tiling {
         let room = if whole_multiprocessor { 200 << 10 } else { target.shared_bytes.min(100 << 10) };
 
         // Slabs and stages, from the best on.
-        let has_large_slabs = is_large || shape.format == Format::Native && tokens >= 32;
+        let has_large_slabs = is_large || shape.format == UnitFormat::NATIVE && tokens >= 32;
         let pipelines = match (target.hopper, has_large_slabs) {
             (true, false) => [(4, 4), (4, 2), (2, 4), (2, 2), (1, 2)],
             (true, true) => [(2, 4), (2, 3), (2, 2), (1, 4), (1, 2)],
@@ -80,10 +79,10 @@ impl Tiling {
         self.tokens * Self::ACC_STRIDE
     }
 
-    pub fn shared_layout(self, format: Format) -> SharedLayout {
+    pub fn shared_layout(self, format: UnitFormat) -> SharedLayout {
         const SWIZZLE_PERIOD: usize = 8 * SLAB_ROW_BYTES;
         const BARRIER_BYTES: usize = 256;
-        let slab_bytes = self.tokens * SLAB_ROW_BYTES + Self::ROWS / BAND_ROWS * unit_bytes(format);
+        let slab_bytes = self.tokens * SLAB_ROW_BYTES + Self::ROWS / BAND_ROWS * format.unit_bytes();
         let stage_bytes = (self.slabs * slab_bytes).next_multiple_of(SWIZZLE_PERIOD);
         // The partial tiles take the place of the stages.
         let dsmem_at = (self.stages * stage_bytes).max(self.consumers * self.partial_tile() * size_of::<f32>());

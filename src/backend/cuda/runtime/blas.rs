@@ -81,8 +81,8 @@ impl<T> Product<T> {
     }
 
     /// The addend has the output's shape, and may be the output.
-    pub fn plus(self, addend: Operand<T>) -> Self {
-        Self { addend: Some(addend), ..self }
+    pub fn plus(self, addend: impl Into<Option<Operand<T>>>) -> Self {
+        Self { addend: addend.into(), ..self }
     }
 }
 

@@ -204,6 +204,12 @@ impl<T: CudaType, const N: usize> CudaType for [T; N] {
     }
 }
 
+impl<T: Param, const N: usize> Param for [T; N] {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        self.iter().for_each(|value| value.write(bytes));
+    }
+}
+
 impl<T: CudaType> CudaType for Buffer<T> {
     const SIZE: usize = size_of::<u64>();
     const ALIGNMENT: usize = size_of::<u64>();

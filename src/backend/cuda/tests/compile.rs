@@ -18,13 +18,18 @@ fn every_kernel_compiles_for_every_architecture() {
     for (architecture, shared_kib) in [(80, 163), (89, 99), (90, 227), (120, 99), (121, 99)] {
         let target =
             Target { architecture, hopper: architecture == 90, multiprocessors: 16, shared_bytes: shared_kib << 10 };
-        let formats = [Format::Native].into_iter().chain(Format::QUANTIZED);
+        let formats = [Format::Native].into_iter().chain(Format::QUANTIZED).cycle();
         // The other architectures compile the same code as sm_80, so two variants are enough for them.
-        let variants = if architecture == 80 || architecture == 90 { 7 } else { 2 };
+        let variants = if architecture == 80 || architecture == 90 { 8 } else { 2 };
+        let mut compiled = Vec::new();
         for (index, (weights, config)) in formats.zip(configs().into_iter().cycle()).take(variants).enumerate() {
             let precision = if index % 3 == 2 { Precision::Fp16 } else { Precision::Bf16 };
             let kv = if index % 2 == 1 { KvFormat::Int8 } else { KvFormat::Native };
-            let training = Some(Training { lora: Some(Lora { rank: 8, alpha: 8.0 }), ..Training::default() });
+            let lora = Lora { rank: 8, alpha: 8.0, merged: index % 3 != 1 };
+            let training = Some(Training { lora: Some(lora), ..Training::default() });
+            // The last has every format that a GGUF can, several to a matrix.
+            let weights =
+                if index == 7 { Prequantized::new(&WEIGHTS, &config, &MIXED).formats } else { weights.into() };
             let setup = Setup { weights, precision, kv, training, ..setup(config) };
             let compiler = Rc::new(Compiler::new(target, precision).unwrap());
             let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false };
@@ -35,10 +40,10 @@ fn every_kernel_compiles_for_every_architecture() {
                 EngineParts::new(&compiler, &setup, &policy, EngineBuffers::carve(carver, &setup, plan.kv_tokens));
                 LearnerParts::new(&compiler, trained.unwrap(), LearnerBuffers::carve(carver, &setup, plan));
             });
-            let compiled = compiler.finish().unwrap_or_else(|error| panic!("{error}"));
-            for (file, _) in FILES.iter().filter(|(file, _)| file.ends_with(".cu") && weights != Format::Native) {
-                assert!(compiled.contains(file), "nothing compiles {file}");
-            }
+            compiled.extend(compiler.finish().unwrap_or_else(|error| panic!("{error}")));
+        }
+        for (file, _) in FILES.iter().filter(|(file, _)| file.ends_with(".cu")) {
+            assert!(compiled.contains(file), "nothing compiles {file}");
         }
     }
 }

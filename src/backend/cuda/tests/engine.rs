@@ -30,10 +30,12 @@ fn logprobs(rollout: &Rollout) -> Vec<f32> {
 
 /// The largest over the cards of the mean gap to the CPU's f32 log-probs, with the same quantized weights.
 fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
-    let training = Some(Training { matched: setup.weights != Format::Native, ..Training::default() });
-    let (mut cpu, prompts) = (on_cpu(&Setup { training, ..setup.clone() }, weights), prompts());
+    let matched = Training { matched: setup.weights != Formats::NATIVE, lora: setup.lora(), reference: false };
+    let on_cpu = on_cpu(&Setup { training: Some(matched), ..setup.clone() }, weights);
+    let (mut cpu, prompts) = (with_adapter(on_cpu, setup), prompts());
     let gap_on = |card: Card| {
-        let rollout = roll_out(&mut *on_gpu(&card, setup, weights), setup.workload.answers_per_prompt);
+        let mut gpu = with_adapter(on_gpu(&card, setup, weights), setup);
+        let rollout = roll_out(&mut *gpu, setup.workload.answers_per_prompt);
         let groups = prompts.iter().zip(&rollout.groups);
         let groups: Vec<_> = groups
             .map(|(prompt, answers)| SharedPrompt {
@@ -44,8 +46,8 @@ fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
         let expected = cpu.learner().unwrap().score(Scorer::Policy, &Packed::new(&groups), 0.8).unwrap();
         let gap = mean_gap(&logprobs(&rollout), &expected.logprobs);
         println!(
-            "{:?} {} {:?} {:?}, hopper {}: gap {gap}",
-            setup.config.family, setup.weights, setup.kv, setup.precision, card.target.hopper
+            "{:?} {:?} {:?}, hopper {}: gap {gap}",
+            setup.config.family, setup.kv, setup.precision, card.target.hopper
         );
         assert!(gap.is_finite());
         gap
@@ -94,8 +96,28 @@ fn a_large_batch_matches_the_cpu() {
 #[ignore = "needs a GPU"]
 fn quantized_log_probs_match_the_cpu() {
     for (weights, config) in Format::QUANTIZED.into_iter().zip(configs().into_iter().cycle()) {
-        assert!(gap(&Setup { weights, training: None, ..setup(config) }, &WEIGHTS) < BF16_GAP);
+        assert!(gap(&Setup { weights: weights.into(), training: None, ..setup(config) }, &WEIGHTS) < BF16_GAP);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_unmerged_adapter_matches_the_cpu() {
+    for (config, format, rank) in [(0, Format::Q4K, 16), (2, Format::Native, 3), (4, Format::Q6K, 40)] {
+        let setup =
+            Setup { weights: format.into(), training: Some(unmerged(rank)), ..setup(configs()[config].clone()) };
+        assert!(gap(&setup, &WEIGHTS) < BF16_GAP);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_files_own_blocks_match_the_cpu() {
+    let config = configs()[2].clone();
+    let file = Prequantized::new(&WEIGHTS, &config, &MIXED);
+    assert!(
+        gap(&Setup { weights: file.formats.clone(), training: Some(unmerged(8)), ..setup(config) }, &file) < BF16_GAP
+    );
 }
 
 #[test]
@@ -103,8 +125,10 @@ fn quantized_log_probs_match_the_cpu() {
 fn fp16_log_probs_match_the_cpu() {
     for weights in [Format::Native, Format::Q8K, Format::Q5K] {
         assert!(
-            gap(&Setup { weights, precision: Precision::Fp16, ..setup(configs()[0].clone()) }, &WEIGHTS)
-                < BF16_GAP / 6.0
+            gap(
+                &Setup { weights: weights.into(), precision: Precision::Fp16, ..setup(configs()[0].clone()) },
+                &WEIGHTS
+            ) < BF16_GAP / 6.0
         );
     }
 }

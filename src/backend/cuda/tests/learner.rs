@@ -33,12 +33,8 @@ struct Outcome {
 }
 
 /// One update from two micro-batches.
-fn update(mut backend: Box<dyn Backend>, setup: &Setup) -> Outcome {
-    let elements = setup.trained_layout().elements();
-    if setup.lora().is_some() {
-        backend.write_state(StatePart::Weights, 0, &noise(9, elements, 0.03)).unwrap();
-        backend.update_weights().unwrap();
-    }
+fn update(backend: Box<dyn Backend>, setup: &Setup) -> Outcome {
+    let (mut backend, elements) = (with_adapter(backend, setup), setup.trained_layout().elements());
     let read = |backend: &mut dyn Backend, part| {
         let mut values = vec![0.0; elements];
         backend.read_state(part, &mut values).unwrap();
@@ -114,14 +110,15 @@ fn matches_the_cpu(setup: &Setup) {
         close("norm", &[actual.norm as f32], &[expected.norm as f32], tolerance / 4.0);
         close("reference", &actual.reference.logprobs, &expected.reference.logprobs, tolerance / 8.0);
         // A quantizer turns the smallest difference in an update into a whole step of its grid.
-        if setup.weights == Format::Native {
+        if setup.weights == Formats::NATIVE || setup.holds_weights_once() {
             close("updated", &actual.after.logprobs, &expected.after.logprobs, tolerance / 4.0);
         }
         assert!(actual.after != actual.before);
     }
 }
 
-const LORA: Training = Training { lora: Some(Lora { rank: 8, alpha: 16.0 }), matched: false, reference: false };
+const LORA: Training =
+    Training { lora: Some(Lora { rank: 8, alpha: 16.0, merged: true }), matched: false, reference: false };
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -141,14 +138,25 @@ fn fp16_matches_the_cpu() {
 #[ignore = "needs a GPU"]
 fn lora_matches_the_cpu() {
     matches_the_cpu(&with(&configs()[0], LORA));
-    matches_the_cpu(&with(&configs()[1], Training { lora: Some(Lora { rank: 3, alpha: 4.0 }), ..LORA }));
+    matches_the_cpu(&with(&configs()[1], Training { lora: Some(Lora { rank: 3, alpha: 4.0, merged: true }), ..LORA }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_base_that_is_held_once_matches_the_cpu() {
+    for (config, format, rank) in [(0, Format::Q4K, 16), (2, Format::Native, 3), (4, Format::Q8K, 8)] {
+        matches_the_cpu(&Setup { weights: format.into(), ..with(&configs()[config], unmerged(rank)) });
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn matched_training_matches_the_cpu() {
     for training in [Training::default(), LORA] {
-        matches_the_cpu(&Setup { weights: Format::Q4K, ..with(&configs()[2], Training { matched: true, ..training }) });
+        matches_the_cpu(&Setup {
+            weights: Format::Q4K.into(),
+            ..with(&configs()[2], Training { matched: true, ..training })
+        });
     }
 }
 
@@ -172,7 +180,7 @@ fn a_teacher_of_another_shape_matches_the_cpu_and_leaves_the_student_alone() {
     let batch = Packed::new(&[SharedPrompt { prompt: &prompt, sequences: answers.iter().collect() }]);
     let (alone, checks) = (with(&configs()[1], Training::default()), Checks::default());
     for (config, weights) in [(0, Format::Native), (2, Format::Q4K), (4, Format::Q8K)] {
-        let teacher = Some(TeacherSetup { config: configs()[config].clone(), weights });
+        let teacher = Some(TeacherSetup { config: configs()[config].clone(), weights: weights.into() });
         let setup = Setup { teacher, ..alone.clone() };
         let score = |backend: &mut dyn Backend| {
             backend.load_teacher(&WEIGHTS).unwrap();

@@ -6,7 +6,8 @@ use std::collections::{HashMap, HashSet};
 use candle_core::Device as Host;
 
 use super::super::ops::{
-    EngineMatrix, Epilogue, FoldedStream, Matmul, MatrixShape, Output, Quantize, Tiling, Workspace, logits_stride,
+    EngineMatrix, Epilogue, FoldedStream, LoraShrink, LowRankTerm, Matmul, MatrixShape, Output, Quantize, Rows, Tiling,
+    UnitFormat, Workspace, logits_stride,
 };
 use super::tilings::{Case, H100, RTX_4090, distinct_cases};
 use super::*;
@@ -33,17 +34,20 @@ struct Bench<'a> {
     checks: &'a Checks,
     matmul: Matmul,
     workspace: Workspace,
+    /// Of the adapters that each matrix has, or 0.
+    rank: usize,
     /// Every matrix and input is cut from these, as drawing each its own would take most of the time.
     weights: Vec<f32>,
     inputs: Vec<f32>,
 }
 
 impl<'a> Bench<'a> {
-    fn new(rig: &'a Rig, checks: &'a Checks) -> Self {
+    fn new(rig: &'a Rig, checks: &'a Checks, rank: usize) -> Self {
         Self {
             rig,
             checks,
-            matmul: Matmul::new(&rig.compiler, NORM_EPS, RESIDUAL_MULTIPLIER),
+            matmul: Matmul::new(&rig.compiler, NORM_EPS, RESIDUAL_MULTIPLIER, rank),
+            rank,
             workspace: rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap(),
             weights: noise(1, 7 << 20, 0.05),
             inputs: noise(2, 3 << 20, 1.0 / 16.0),
@@ -52,19 +56,57 @@ impl<'a> Bench<'a> {
 
     fn problem(&self, shape: MatrixShape, tokens: usize) -> Problem {
         let MatrixShape { rows, columns, .. } = shape;
-        let (matrix, weights) = load_matrix(self.rig, shape, &self.weights[..rows * columns]);
+        let (mut matrix, weights) = load_matrix(self.rig, shape, &self.weights[..rows * columns]);
         let input = self.rig.put_half(&self.inputs[..tokens * columns]);
-        let inputs = Tensor::from_vec(self.rig.get_half(input), (tokens, columns), &Host::Cpu).unwrap();
-        let weights = Tensor::from_vec(weights, (rows, columns), &Host::Cpu).unwrap().t().unwrap();
+        let mut inputs = Tensor::from_vec(self.rig.get_half(input), (tokens, columns), &Host::Cpu).unwrap();
+        let mut weights = Tensor::from_vec(weights, (rows, columns), &Host::Cpu).unwrap().t().unwrap();
+        if self.rank > 0 {
+            let (term, shrunk, b) = self.adapters(shape, input, &inputs);
+            matrix.low_rank = term;
+            inputs = Tensor::cat(&[inputs, shrunk], 1).unwrap();
+            weights = Tensor::cat(&[weights, b.t().unwrap()], 0).unwrap();
+        }
         let magnitudes = inputs.abs().unwrap().matmul(&weights.abs().unwrap()).unwrap();
         // The tensor cores add 16 products at a time, and truncate, which costs two roundings.
-        let sum_error = 2.0 * F32_ROUNDING * (columns / 16) as f32;
+        let sum_error = 2.0 * F32_ROUNDING * inputs.dim(1).unwrap().div_ceil(16) as f32;
         Problem {
             matrix,
             input,
             products: flat(&inputs.matmul(&weights).unwrap()),
             errors: flat(&magnitudes).iter().map(|magnitude| sum_error * magnitude).collect(),
         }
+    }
+
+    /// Checks the shrunk input. Also returns the adapters as more columns of the input and of the matrix.
+    fn adapters(&self, shape: MatrixShape, input: Buffer<Half>, inputs: &Tensor) -> (LowRankTerm, Tensor, Tensor) {
+        let (rig, rank, MatrixShape { rows, columns, .. }) = (self.rig, self.rank, shape);
+        let ends = match shape.epilogue {
+            Epilogue::Store => vec![32, 48, rows],
+            Epilogue::SwiGlu => vec![rows / 2, rows],
+            Epilogue::Residual => vec![rows],
+        };
+        let (lora, tokens) = (Lora { rank, alpha: 1.5 * rank as f32, merged: false }, input.len() / columns);
+        let factors = noise(3, rank * (ends.len() * columns + rows), 0.1);
+        let (width, room) = (LoraShrink::width(rank), rig.poisoned((tokens + 1) * LoraShrink::width(rank)));
+        let term =
+            LoraShrink::new(&rig.compiler, lora).run(&rig.gpu, rig.put_half(&factors), &ends, input, columns, room);
+        self.checks.require("shrinking wrote past its tokens", rig.is_poisoned(room.skip(tokens * width)));
+        let all = Tensor::from_vec(rig.get_half(room.first(tokens * width)), (tokens, width), &Host::Cpu).unwrap();
+
+        let (mut factors, mut shrunk, mut wide_b) = (&factors[..], Vec::new(), Vec::new());
+        for (adapter, (&first, &end)) in [0].iter().chain(&ends).zip(&ends).enumerate() {
+            let [a, b] = [(rank, columns), (end - first, rank)].map(|(rows, columns)| {
+                Tensor::from_slice(factors.split_off(..rows * columns).unwrap(), (rows, columns), &Host::Cpu).unwrap()
+            });
+            let actual = all.narrow(1, adapter * rank.next_multiple_of(16), rank).unwrap();
+            let expected = flat(&(inputs.matmul(&a.t().unwrap()).unwrap() * 1.5).unwrap());
+            let sum_error = F32_ARITHMETIC * largest_magnitude(&expected);
+            let tolerance = |at| half_rounding(rig.precision, expected[at]) + sum_error;
+            self.checks.within(format!("shrunk, {shape:?}, {rig}"), &flat(&actual), &expected, tolerance);
+            shrunk.push(actual);
+            wide_b.push(b.pad_with_zeros(0, first, rows - end).unwrap());
+        }
+        (term.unwrap(), Tensor::cat(&shrunk, 1).unwrap(), Tensor::cat(&wide_b, 1).unwrap())
     }
 
     fn check(&self, problem: &Problem, tokens: usize, tiling: Tiling) {
@@ -142,13 +184,14 @@ impl<'a> Bench<'a> {
 
 /// The matrix on the card, and the values that it then holds.
 pub fn load_matrix(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (EngineMatrix, Vec<f32>) {
-    if shape.format == Format::Native {
+    if shape.format == UnitFormat::NATIVE {
         let halves = rig.put_half(values);
-        return (EngineMatrix { shape, bytes: halves.cast() }, rig.get_half(halves));
+        return (EngineMatrix::new(shape, halves.cast()), rig.get_half(halves));
     }
-    let matrix = EngineMatrix { shape, bytes: rig.poisoned(shape.bytes()) };
-    let (quantize, dequantized) = (Quantize::new(&rig.compiler, shape.format), rig.poisoned(values.len()));
-    quantize.run(&rig.gpu, rig.put(values), rig.poisoned(Quantize::block_bytes(shape)), matrix).unwrap();
+    let format = Format::QUANTIZED.into_iter().find(|&format| shape.format == format.into()).unwrap();
+    let (matrix, rows) = (EngineMatrix::new(shape, rig.poisoned(shape.bytes())), Rows { range: 0..shape.rows, format });
+    let (quantize, dequantized) = (Quantize::new(&rig.compiler, [(format, shape.format)]), rig.poisoned(values.len()));
+    quantize.run(&rig.gpu, rig.put(values), &rows, rig.poisoned(rows.block_bytes(shape.columns)), matrix).unwrap();
     quantize.dequantize(&rig.gpu, matrix, dequantized).unwrap();
     (matrix, rig.get_half(dequantized))
 }
@@ -193,8 +236,8 @@ fn tokens_for(tiling: Tiling) -> usize {
     tiling.tokens + 5
 }
 
-fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case]) {
-    let bench = Bench::new(rig, checks);
+fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case], rank: usize) {
+    let bench = Bench::new(rig, checks, rank);
     let (mut shapes, mut tilings) = (Vec::new(), HashMap::<_, Vec<Tiling>>::new());
     for case in cases {
         let shape = with_few_rows(case.shape);
@@ -204,10 +247,8 @@ fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case]) {
         tilings.entry(shape).or_default().push(case.tiling);
     }
     // All compile in the background, in the order of their use.
+    Quantize::new(&rig.compiler, Format::QUANTIZED.map(|format| (format, format.into())));
     for &shape in &shapes {
-        if shape.format != Format::Native {
-            Quantize::new(&rig.compiler, shape.format);
-        }
         tilings[&shape].iter().for_each(|&tiling| bench.matmul.prepare_tiled(shape, tiling));
     }
     for shape in shapes {
@@ -228,7 +269,9 @@ fn every_tiling_of_a_real_shape_matches_the_host() {
     std::thread::scope(|scope| {
         for card in cards() {
             let checks = &checks;
-            scope.spawn(move || check_cases(&Rig::new(&card, card.target, Precision::Bf16), checks, &cases_for(&card)));
+            scope.spawn(move || {
+                check_cases(&Rig::new(&card, card.target, Precision::Bf16), checks, &cases_for(&card), 0)
+            });
         }
     });
 }
@@ -240,7 +283,21 @@ fn every_format_and_epilogue_matches_the_host_in_fp16() {
     for card in cards() {
         let (mut cases, mut seen) = (cases_for(&card), HashSet::new());
         cases.retain(|case| seen.insert((case.shape.format, case.shape.epilogue)));
-        check_cases(&Rig::new(&card, card.target, Precision::Fp16), &checks, &cases);
+        check_cases(&Rig::new(&card, card.target, Precision::Fp16), &checks, &cases, 0);
+    }
+}
+
+/// The term does not depend on the weights' format, or on the pipeline's depth.
+#[test]
+#[ignore = "needs a GPU"]
+fn adapters_add_their_term_in_every_tiling() {
+    let checks = Checks::default();
+    for card in cards() {
+        let (mut cases, mut seen) = (cases_for(&card), HashSet::new());
+        cases.retain(|Case { shape, tiling }| {
+            seen.insert((shape.epilogue, tiling.tokens, tiling.split_k, tiling.consumers))
+        });
+        check_cases(&Rig::new(&card, card.target, Precision::Bf16), &checks, &cases, 21);
     }
 }
 
@@ -254,10 +311,10 @@ fn whole_matrices_match_the_host() {
         (Format::Native, Epilogue::SwiGlu, 6144, 1024),
         (Format::Q8K, Epilogue::Residual, 1024, 3072),
     ]
-    .map(|(format, epilogue, rows, columns)| MatrixShape { format, epilogue, rows, columns });
+    .map(|(format, epilogue, rows, columns)| MatrixShape { format: format.into(), epilogue, rows, columns });
     let checks = Checks::default();
     for rig in Rig::each() {
-        let bench = Bench::new(&rig, &checks);
+        let bench = Bench::new(&rig, &checks, 0);
         for shape in shapes {
             let tilings = BATCHES.map(|tokens| Tiling::choose(shape, tokens, rig.compiler.target));
             tilings.into_iter().for_each(|tiling| bench.matmul.prepare_tiled(shape, tiling));

@@ -24,8 +24,8 @@ use self::rig::Rig;
 use super::runtime::{Buffer, Card, Half};
 use super::{Cuda, CudaBackend};
 use crate::backend::cpu::Cpu;
-use crate::backend::{Backend, Device, KvFormat, MemoryLimits, Precision, Setup, Training, Workload};
-use crate::model::{Config, Family, JsonFile, RandomWeights, Stored, StoredType, WeightSource};
+use crate::backend::{Backend, Device, KvFormat, Lora, MemoryLimits, Precision, Setup, StatePart, Training, Workload};
+use crate::model::{Config, Family, Formats, JsonFile, Prequantized, RandomWeights, Stored, StoredType, WeightSource};
 use crate::quant::Format;
 use crate::random;
 
@@ -33,6 +33,11 @@ use crate::random;
 const BF16_ERROR: f32 = 2.0 * BF16_ROUNDING;
 const FORMATS: [Format; 7] =
     [Format::Native, Format::Q8K, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q3K, Format::Q2K];
+/// Over a model's tensors, these give queries, keys and values, and also gate and up, different formats.
+const MIXED: [Format; 11] = {
+    use Format::*;
+    [Q8_0, Q4K, Q5_0, Q6K, Q4_1, Q3K, Q5_1, Q4_0, Q2K, Native, Q5K]
+};
 const WEIGHTS: RandomWeights = RandomWeights { seed: 7, deviation: 0.05 };
 
 /// The card with the baseline kernels and, on Hopper, with its own too.
@@ -80,7 +85,7 @@ fn setup(config: Config) -> Setup {
     Setup {
         config,
         precision: Precision::Bf16,
-        weights: Format::Native,
+        weights: Format::Native.into(),
         kv: KvFormat::Native,
         max_graph_batch: 256,
         training: Some(Training::default()),
@@ -94,6 +99,19 @@ fn setup(config: Config) -> Setup {
 fn on_gpu(card: &Card, setup: &Setup, weights: &dyn WeightSource) -> Box<dyn Backend> {
     let plan = super::plan::plan(setup, card.memory().unwrap().0).unwrap().plan;
     Box::new(CudaBackend::load(card, setup, plan, weights).unwrap())
+}
+
+/// Gives any adapter values that matter.
+fn with_adapter(mut backend: Box<dyn Backend>, setup: &Setup) -> Box<dyn Backend> {
+    if setup.lora().is_some() {
+        backend.write_state(StatePart::Weights, 0, &noise(9, setup.trained_layout().elements(), 0.03)).unwrap();
+        backend.update_weights().unwrap();
+    }
+    backend
+}
+
+fn unmerged(rank: usize) -> Training {
+    Training { lora: Some(Lora { rank, alpha: 2.0 * rank as f32, merged: false }), ..Training::default() }
 }
 
 fn on_cpu(setup: &Setup, weights: &dyn WeightSource) -> Box<dyn Backend> {

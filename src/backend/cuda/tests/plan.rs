@@ -11,7 +11,10 @@ const H100: usize = 78 * GIB;
 fn qwen3(size: &str, lora: bool, gib: Option<f64>, max_tokens: usize) -> Setup {
     let config = Config::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("bench/qwen3-{size}.json"))).unwrap();
     Setup {
-        training: Some(Training { lora: lora.then_some(Lora { rank: 16, alpha: 32.0 }), ..Training::default() }),
+        training: Some(Training {
+            lora: lora.then_some(Lora { rank: 16, alpha: 32.0, merged: true }),
+            ..Training::default()
+        }),
         workload: Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens },
         memory: MemoryLimits { gib, ..MemoryLimits::default() },
         ..setup(config)

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::super::engine::bucket;
-use super::super::ops::{Epilogue, MatrixShape, Tiling};
+use super::super::ops::{Epilogue, MatrixShape, Tiling, UnitFormat};
 use super::super::runtime::Target;
 use super::FORMATS;
 use crate::quant::Format;
@@ -51,7 +51,7 @@ fn matrices([hidden, intermediate, heads, kv_heads, head_dim, vocab]: [usize; 6]
         (format, Epilogue::Residual, hidden, intermediate),
         (format.for_vocabulary(), Epilogue::Store, vocab, hidden),
     ]
-    .map(|(format, epilogue, rows, columns)| MatrixShape { format, epilogue, rows, columns })
+    .map(|(format, epilogue, rows, columns)| MatrixShape { format: format.into(), epilogue, rows, columns })
 }
 
 /// Every real matrix in every format, with the tiling of every bucket.
@@ -71,7 +71,8 @@ pub fn distinct_cases(target: Target) -> Vec<Case> {
     cases.retain(|case| {
         let MatrixShape { format, epilogue, .. } = case.shape;
         let new_kernel = kernels.insert((format, epilogue, case.tiling));
-        let new_pipeline = pipelines.insert((format == Format::Native, case.tiling, case.wraps(), case.is_ragged()));
+        let new_pipeline =
+            pipelines.insert((format == UnitFormat::NATIVE, case.tiling, case.wraps(), case.is_ragged()));
         new_kernel || new_pipeline
     });
     cases
@@ -82,7 +83,8 @@ fn the_cases_have_split_k_with_a_wrapping_pipeline_in_every_format() {
     for target in [H100, RTX_4090] {
         let cases = distinct_cases(target);
         for (format, split_k) in FORMATS.into_iter().flat_map(|format| [(format, 2), (format, 4)]) {
-            let covers = |case: &Case| case.shape.format == format && case.tiling.split_k == split_k && case.wraps();
+            let covers =
+                |case: &Case| case.shape.format == format.into() && case.tiling.split_k == split_k && case.wraps();
             assert!(cases.iter().any(covers), "{format} split {split_k} ways on {target:?}");
         }
     }

@@ -1,6 +1,8 @@
 //! The kernels that make and change weights. Conversion, merging and quantization must give the host's very bits.
 
-use super::super::ops::{AdamState, AdamW, Convert, EngineMatrix, Epilogue, LoraMerge, MatrixShape, Quantize};
+use super::super::ops::{
+    AdamState, AdamW, Convert, EngineMatrix, Epilogue, LoraMerge, MatrixShape, Quantize, Rows, UnitFormat,
+};
 use super::*;
 use crate::backend::{AdamStep, Lora};
 use crate::model::merge_lora;
@@ -74,7 +76,7 @@ fn merging_an_adapter_gives_the_hosts_bits() {
         for (rows, columns, rank) in [(192, 320, 16), (64, 448, 3), (128, 64, 1)] {
             let (a, b) = (fine_noise(1, rank * columns, 0.3), fine_noise(2, rows * rank, 0.3));
             let (base, merged) = (rig.put_half(&noise(3, rows * columns, 0.05)), rig.poisoned(rows * columns + 64));
-            let merge = LoraMerge::new(&rig.compiler, Lora { rank, alpha: 5.0 });
+            let merge = LoraMerge::new(&rig.compiler, Lora { rank, alpha: 5.0, merged: true });
             merge.run(&rig.gpu, base, rig.put(&a), rig.put(&b), merged).unwrap();
             let (what, mut expected) = (format!("{rows} x {columns} at rank {rank}, {rig}"), rig.get_half(base));
             merge_lora(&mut expected, &a, &b, rank, 5.0 / rank as f32);
@@ -85,13 +87,65 @@ fn merging_an_adapter_gives_the_hosts_bits() {
 }
 
 /// ggml's blocks, and the 16-bit values that the engine then multiplies by.
-fn quantize_on_card(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
-    let matrix = EngineMatrix { shape, bytes: rig.poisoned(shape.bytes()) };
-    let (blocks, dequantized) = (rig.poisoned(Quantize::block_bytes(shape)), rig.poisoned(values.len()));
-    let quantize = Quantize::new(&rig.compiler, shape.format);
-    quantize.run(&rig.gpu, rig.put(values), blocks, matrix).unwrap();
+fn quantize_on_card(rig: &Rig, format: Format, shape: MatrixShape, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+    let (matrix, rows) = (EngineMatrix::new(shape, rig.poisoned(shape.bytes())), Rows { range: 0..shape.rows, format });
+    let (blocks, dequantized) = (rig.poisoned(rows.block_bytes(shape.columns)), rig.poisoned(values.len()));
+    let quantize = Quantize::new(&rig.compiler, [(format, shape.format)]);
+    quantize.run(&rig.gpu, rig.put(values), &rows, blocks, matrix).unwrap();
     quantize.dequantize(&rig.gpu, matrix, dequantized).unwrap();
     (rig.get(blocks), rig.get_half(dequantized))
+}
+
+/// A weight is the rounded sum of a code times a rounded scale, and a rounded offset. With an offset, each of the two
+/// terms may be as large as the group's largest weight.
+fn check_values(
+    rig: &Rig,
+    checks: &Checks,
+    what: &str,
+    format: Format,
+    columns: usize,
+    actual: &[f32],
+    expected: &[f32],
+) {
+    let groups = expected.chunks(columns).flat_map(|row| row.chunks(format.group()));
+    let reach: Vec<f32> = groups.flat_map(|group| vec![largest_magnitude(group); group.len()]).collect();
+    checks.within(what, actual, expected, |at| {
+        let terms = if format.has_min() { 2.0 * reach[at] } else { expected[at] };
+        let rounding = |value| half_rounding(rig.precision, value);
+        rounding(terms) + rounding(expected[at]) + F32_ARITHMETIC * reach[at]
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blocks_of_any_two_formats_share_a_matrix_unchanged() {
+    const HALF: usize = 64;
+    const COLUMNS: usize = 320;
+    let (checks, rig) = (Checks::default(), &Rig::each()[0]);
+    let quantized: Vec<Format> = MIXED.into_iter().filter(|&format| format != Format::Native).collect();
+    let pairs = quantized.windows(2).map(|pair| [pair[0], pair[1]]).chain(Format::SHORT.map(|format| [format; 2]));
+    let pairs: Vec<_> = pairs.map(|formats| (formats, UnitFormat::holding(formats))).collect();
+    let wanted = pairs.iter().flat_map(|&(formats, units)| formats.map(|format| (format, units)));
+    let quantize = Quantize::new(&rig.compiler, wanted);
+    for (formats, units) in pairs {
+        for epilogue in [Epilogue::Store, Epilogue::SwiGlu] {
+            let shape = MatrixShape { format: units, epilogue, rows: 2 * HALF, columns: COLUMNS };
+            let matrix = EngineMatrix::new(shape, rig.poisoned(shape.bytes()));
+            let expected = [0, 1].map(|half| {
+                let rows = Rows { range: half * HALF..(half + 1) * HALF, format: formats[half] };
+                let blocks =
+                    quant::tests::blocks_of(rows.format, &fine_noise(half as u64, HALF * COLUMNS, 0.05), COLUMNS);
+                quantize.pack(&rig.gpu, &rows, rig.put(&blocks), matrix).unwrap();
+                quant::dequantize(rows.format, &blocks, COLUMNS)
+            });
+            let dequantized = rig.poisoned(2 * HALF * COLUMNS);
+            quantize.dequantize(&rig.gpu, matrix, dequantized).unwrap();
+            for (half, actual) in rig.get_half(dequantized).chunks(HALF * COLUMNS).enumerate() {
+                let what = format!("half {half} of {formats:?}, {epilogue:?}");
+                check_values(rig, &checks, &what, formats[half], COLUMNS, actual, &expected[half]);
+            }
+        }
+    }
 }
 
 #[test]
@@ -99,7 +153,7 @@ fn quantize_on_card(rig: &Rig, shape: MatrixShape, values: &[f32]) -> (Vec<u8>, 
 fn quantizing_gives_the_hosts_blocks_and_their_values() {
     let (checks, rigs) = (Checks::default(), Rig::each_in_both_precisions());
     for rig in &rigs {
-        Format::QUANTIZED.into_iter().for_each(|format| drop(Quantize::new(&rig.compiler, format)));
+        Quantize::new(&rig.compiler, Format::QUANTIZED.map(|format| (format, format.into())));
     }
     for format in Format::QUANTIZED {
         // Rows that end inside a band and columns that end inside a block, then the gated order of rows.
@@ -109,19 +163,12 @@ fn quantizing_gives_the_hosts_blocks_and_their_values() {
             values.iter_mut().step_by(997).for_each(|value| *value *= 8.3);
             let expected_blocks = quant::quantize(format, &values, columns);
             let expected = quant::dequantize(format, &expected_blocks, columns);
-            let groups = || expected.chunks(columns).flat_map(|row| row.chunks(format.group()));
-            let reach: Vec<f32> = groups().flat_map(|group| vec![largest_magnitude(group); group.len()]).collect();
             for rig in &rigs {
-                let shape = MatrixShape { format, epilogue, rows, columns };
-                let (what, (blocks, actual)) = (format!("{shape:?}, {rig}"), quantize_on_card(rig, shape, &values));
+                let shape = MatrixShape { format: format.into(), epilogue, rows, columns };
+                let (what, (blocks, actual)) =
+                    (format!("{shape:?}, {rig}"), quantize_on_card(rig, format, shape, &values));
                 checks.equal(&what, &blocks, &expected_blocks);
-                // A weight is the rounded sum of a code times a rounded scale, and a rounded offset. With an offset,
-                // each of the two terms may be as large as the group's largest weight.
-                checks.within(&what, &actual, &expected, |at| {
-                    let terms = if format.has_min() { 2.0 * reach[at] } else { expected[at] };
-                    let rounding = |value| half_rounding(rig.precision, value);
-                    rounding(terms) + rounding(expected[at]) + F32_ARITHMETIC * reach[at]
-                });
+                check_values(rig, &checks, &what, format, columns, &actual, &expected);
             }
         }
     }
@@ -141,8 +188,8 @@ fn quantizing_keeps_nan_as_the_host_does() {
     let checks = Checks::default();
     for rig in Rig::each() {
         for format in Format::QUANTIZED {
-            let shape = MatrixShape { format, epilogue: Epilogue::Store, rows: 16, columns: COLUMNS };
-            let (what, (blocks, actual)) = (format!("{format}, {rig}"), quantize_on_card(&rig, shape, &values));
+            let shape = MatrixShape { format: format.into(), epilogue: Epilogue::Store, rows: 16, columns: COLUMNS };
+            let (what, (blocks, actual)) = (format!("{format}, {rig}"), quantize_on_card(&rig, format, shape, &values));
             checks.equal(&what, &blocks, &quant::quantize(format, &values, COLUMNS));
             checks.equal(&what, &actual.iter().map(|value| value.is_nan()).collect::<Vec<_>>(), &expected);
         }
