@@ -27,7 +27,7 @@ LIMITS: dict[str, Limits] = {
     "cuda": {"logprobs": 0.04, "sampling": 4.5, "advantages": 1e-4, "grad_norm": 0.02, "update": 0.1},
 }
 # For what only some cases measure.
-TEACHER_LIMITS = {"cpu": {"teacher_kl": 2e-4}, "cuda": {"teacher_kl": 0.004}}
+MEAN_LIMITS = {"cpu": {"teacher_kl": 2e-4, "loss": 2e-4}, "cuda": {"teacher_kl": 0.004, "loss": 0.004}}
 # Exports are compared in f32, whichever device trained them.
 EXPORT_LIMITS: Limits = {"untrained": 0.0, "adapter": 2e-4}
 # The replay keeps exact weights, which `q8_k` rounds about three times as coarsely as bf16 does.
@@ -48,6 +48,7 @@ class Case:
     memory: Config = field(default_factory=dict)
     loss: Config = field(default_factory=dict)
     lora: Config = field(default_factory=dict)
+    sft: Config = field(default_factory=dict)
     teacher: Config = field(default_factory=dict)
     # The `config.json` of the model in the folder `teacher`.
     teacher_config: Config | None = None
@@ -56,6 +57,11 @@ class Case:
     @property
     def matched(self) -> bool:
         return bool(self.rollout.get("matched"))
+
+    @property
+    def base(self) -> str:
+        """The folder with the weights that training starts from."""
+        return "quantized" if "base" in self.lora else "model"
 
 
 def shape(hidden: int, heads: int, kv_heads: int) -> Config:
@@ -115,6 +121,8 @@ MODES = {
     "lora": Case(QWEN3, lora=LORA, loss={"kl": 2.0}),
     "granitemoehybrid-lora": Case(GRANITE_HYBRID, lora=LORA),
     "mistral3-lora": Case(MISTRAL3, lora=LORA),
+    "lora-q4_k-base": Case(QWEN3, lora=LORA | {"base": "q4_k"}, loss={"kl": 2.0}),
+    "granitemoehybrid-q6_k-base": Case(GRANITE_HYBRID, lora=LORA | {"base": "q6_k"}),
     "fp16": Case(QWEN3, model={"precision": "fp16"}, limits=FP16_LIMITS),
     "granite-fp16": Case(GRANITE, model={"precision": "fp16"}, limits=FP16_LIMITS),
     "int8-kv": Case(QWEN3, rollout={"kv": "int8"}, limits=INT8_KV_LIMITS),
@@ -133,4 +141,8 @@ TEACHERS = {
     "teacher-two-updates": Case(QWEN3, teacher={"name": "teacher"}, teacher_config=GRANITE, loss={"updates": 2}),
     "teacher-self": Case(QWEN3, teacher={"name": "self", "weight": 4.0}, rollout=MATCHED_Q4_K),
 }
-ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS
+WARM_STARTS = {
+    "sft": Case(QWEN3, sft={"batch": 12}, memory={"micro_batch_tokens": 512}),
+    "sft-lora": Case(GRANITE, sft={"batch": 12}, lora=LORA),
+}
+ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | WARM_STARTS

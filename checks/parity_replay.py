@@ -88,7 +88,7 @@ class Replay:
         self.folder, self.case = folder, case
         self.loss = LOSS | case.loss
         self.temperature = case.rollout.get("temperature", 1.0)
-        base = folder / "model"
+        base = folder / case.base
         self.model = with_adapter(base, folder / "adapter-0") if case.lora else families.load(base)
         self.start = copy.deepcopy(self.model)
         self.teacher = families.load(folder / "teacher" if case.teacher_config else base) if case.teacher else None
@@ -150,10 +150,11 @@ class Replay:
         self.errors["grad_norm"].append(abs(metrics["grad_norm"] * len(norms) / sum(norms) - 1))
 
     @torch.no_grad()
-    def compare_exports(self, sample: Sample) -> None:
+    def compare_exports(self) -> None:
         exported = families.load(self.folder / "export")
         if self.case.lora:
-            merged, exported = exported, with_adapter(self.folder / "model", self.folder / f"adapter-{STEPS}")
+            merged, exported = exported, with_adapter(self.folder / self.case.base, self.folder / f"adapter-{STEPS}")
+            sample = {"prompt_ids": [1], "completion_ids": list(range(3, 100))}
             difference = distributions(merged, sample, 1.0) - distributions(exported, sample, 1.0)
             self.errors["adapter"].append(difference.abs().max())
         for name, weight in self.model.named_parameters():
@@ -163,14 +164,12 @@ class Replay:
             elif not self.case.lora:
                 self.errors["untrained"].append((theirs - before).abs().max())
 
-
-def compare(folder: pathlib.Path, case: Case) -> dict[str, float]:
-    samples, metrics = (
-        [json.loads(line) for line in (folder / f"run/{name}.jsonl").read_text().splitlines()]
-        for name in ("samples", "metrics")
-    )
-    replay = Replay(folder, case)
-    for step in range(1, STEPS + 1):
-        replay.step(step, [s for s in samples if s["step"] == step], metrics[step - 1])
-    replay.compare_exports(samples[0])
-    return {name: worst(values) for name, values in replay.errors.items()}
+    def compare(self) -> dict[str, float]:
+        samples, metrics = (
+            [json.loads(line) for line in (self.folder / f"run/{name}.jsonl").read_text().splitlines()]
+            for name in ("samples", "metrics")
+        )
+        for step in range(1, STEPS + 1):
+            self.step(step, [s for s in samples if s["step"] == step], metrics[step - 1])
+        self.compare_exports()
+        return {name: worst(values) for name, values in self.errors.items()}
