@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use crate::backend::{KvFormat, Sampling, Setup};
 use crate::console;
-use crate::data::{self, Dataset, Problem};
+use crate::data::{self, Dataset, Loader, Problem, Split, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
-use crate::hub;
 use crate::model::Model;
+use crate::open::{self, Opened};
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Rewards};
 use crate::teacher::Teacher;
@@ -53,20 +53,15 @@ impl<'r> Inputs<'r> {
         }
         let folder = recipe.reward_folder.as_deref().unwrap_or(Path::new("."));
         let mut rewards = Rewards::start(&recipe.reward, recipe.rollout.max_tokens, folder)?;
-        let (model, revision) = match model {
-            Some(model) => (model, None),
-            None => {
-                let fetched = hub::model_folder(&recipe.model.name)?;
-                (Model::open(&fetched.path)?, fetched.revision)
-            }
+        let Opened { model, revision } = match model {
+            Some(model) => Opened { model, revision: None },
+            None => open::model(&recipe.model.name)?,
         };
 
         let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
         let teacher = teacher.map(|settings| Teacher::open(settings, &model)).transpose()?;
 
-        let load = |source: &str| data::load(source, &recipe.data, &model.tokenizer, reward::needs(&recipe.reward));
-        let train = (splits == Splits::Both).then(|| load(&recipe.data.train)).transpose()?;
-        let eval = recipe.data.eval.as_deref().map(load).transpose()?;
+        let (train, eval) = load_data(recipe, &model, splits, false)?;
         let mut warnings = model.warnings();
         for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
             if !warnings.contains(warning) {
@@ -75,10 +70,16 @@ impl<'r> Inputs<'r> {
         }
         warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
         warnings.iter().for_each(console::warn);
-        if let Some(problem) = train.iter().chain(&eval).flat_map(|dataset| &dataset.problems).next() {
+        let scored = train.iter().filter(|_| recipe.sft.is_none()).chain(&eval);
+        if let Some(problem) = scored.flat_map(|dataset| &dataset.problems).next() {
             rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
         }
         Ok(Self { recipe, model, revision, teacher, train, eval, rewards })
+    }
+
+    /// `data.train` and `data.eval` again, as version 1 read them.
+    pub fn data_as_version_1(&self) -> Result<(Option<Dataset>, Option<Dataset>)> {
+        load_data(self.recipe, &self.model, Splits::Both, true)
     }
 
     pub fn train_problems(&self) -> &[Problem] {
@@ -138,6 +139,27 @@ impl<'r> Inputs<'r> {
         let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
         ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling: Sampling::GREEDY }
     }
+}
+
+/// The training set and the evaluation set.
+fn load_data(
+    recipe: &Recipe,
+    model: &Model,
+    splits: Splits,
+    as_version_1: bool,
+) -> Result<(Option<Dataset>, Option<Dataset>)> {
+    let longest = recipe.data.max_prompt_tokens.saturating_add(recipe.rollout.max_tokens);
+    let supervision = recipe.sft.as_ref().map(|sft| Supervision::new(model, sft.completion_field.as_deref(), longest));
+    let supervision = supervision.transpose()?;
+    let loader = Loader {
+        settings: &recipe.data,
+        tokenizer: &model.tokenizer,
+        needs: reward::needs(&recipe.reward),
+        supervision: supervision.as_ref(),
+        as_version_1,
+    };
+    let train = (splits == Splits::Both).then(|| loader.load(&recipe.data.train, Split::Train)).transpose()?;
+    Ok((train, recipe.data.eval.as_deref().map(|source| loader.load(source, Split::Eval)).transpose()?))
 }
 
 fn problems(dataset: &Option<Dataset>, limit: Option<usize>) -> &[Problem] {

@@ -11,6 +11,7 @@ mod hub;
 mod inputs;
 mod interrupt;
 mod model;
+mod open;
 mod progress;
 mod quant;
 mod random;

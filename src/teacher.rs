@@ -5,8 +5,8 @@ use anyhow::{Context, Result};
 use crate::backend::TeacherSetup;
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::hub;
 use crate::model::Model;
+use crate::open::{self, Opened};
 use crate::recipe::TeacherSettings;
 
 pub struct Teacher {
@@ -24,10 +24,9 @@ impl Teacher {
             return Ok(Self { setup: setup(student), model: None, revision: None });
         }
         let open = || -> Result<Self> {
-            let fetched = hub::model_folder(&settings.name)?;
-            let model = Model::open(&fetched.path)?;
+            let Opened { model, revision } = open::model(&settings.name)?;
             require_same_vocabulary(&model, student)?;
-            Ok(Self { setup: setup(&model), model: Some(model), revision: fetched.revision })
+            Ok(Self { setup: setup(&model), model: Some(model), revision })
         };
         open().with_context(|| format!("the teacher {}", settings.name))
     }

@@ -55,6 +55,27 @@ impl Cell {
         }
     }
 
+    pub fn items(&self) -> &[Cell] {
+        match self {
+            Self::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    /// Without the members of records that are null. A message keeps its `content`.
+    pub fn without_padding(&self) -> Self {
+        match self {
+            Self::List(items) => Self::List(items.iter().map(Self::without_padding).collect()),
+            Self::Record(members) => {
+                let is_message = members.iter().any(|(name, cell)| name == "role" && *cell != Self::Null);
+                let kept =
+                    members.iter().filter(|(name, cell)| *cell != Self::Null || (is_message && name == "content"));
+                Self::Record(kept.map(|(name, cell)| (name.clone(), cell.without_padding())).collect())
+            }
+            _ => self.clone(),
+        }
+    }
+
     /// The value at a name or a dotted path. An exact name goes before one that is only spelt alike.
     pub fn field(&self, path: &str) -> Result<Option<&Cell>, String> {
         if let Some(cell) = self.child(path)? {
@@ -104,6 +125,11 @@ impl Cell {
     pub fn to_json(&self) -> Box<RawValue> {
         serde_json::value::to_raw_value(self).expect("a cell's numbers are JSON")
     }
+}
+
+/// An object's members, unparsed. `None` for other JSON.
+pub fn members(json: &RawValue) -> Option<Vec<(String, &RawValue)>> {
+    serde_json::Deserializer::from_str(json.get()).deserialize_map(Members).ok()
 }
 
 /// How deep the brackets of valid JSON go.

@@ -7,6 +7,9 @@ use crate::console::excerpt;
 
 /// Each in order of preference.
 const PROMPT_NAMES: [&str; 5] = ["prompt", "question", "problem", "query", "messages"];
+/// Sets of conversations often repeat the first question as `prompt`.
+const CONVERSATION_NAMES: [&str; 8] =
+    ["messages", "conversations", "conversation", "chat", "prompt", "question", "problem", "query"];
 const ANSWER_NAMES: [&str; 8] = [
     "reward_model.ground_truth",
     "ground_truth",
@@ -30,6 +33,15 @@ pub struct Field<'settings> {
 impl<'settings> Field<'settings> {
     pub fn prompt(settings: &'settings DataSettings) -> Self {
         Self::new("data.prompt_field", settings.prompt_field.as_deref(), &PROMPT_NAMES)
+    }
+
+    /// The prompt's field, where it must hold the replies too.
+    pub fn conversation(settings: &'settings DataSettings) -> Self {
+        Self::new("data.prompt_field", settings.prompt_field.as_deref(), &CONVERSATION_NAMES)
+    }
+
+    pub fn completion(chosen: Option<&'settings str>) -> Self {
+        Self::new("sft.completion_field", chosen, &["completion"])
     }
 
     pub fn answer(settings: &'settings DataSettings) -> Self {

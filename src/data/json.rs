@@ -7,11 +7,22 @@ use regex::{Captures, Regex};
 use serde_json::value::RawValue;
 
 use super::cell::Cell;
-use super::row::{LineCounter, Place, Row, check_size};
+use super::document;
+use super::row::{HeaderFit, LineCounter, Place, Row, check_size};
 use crate::console::excerpt;
 
-pub fn rows(text: &str) -> Result<Vec<Row>, String> {
+pub fn rows(text: &str, header_fit: HeaderFit<'_>) -> Result<Vec<Row>, String> {
     let text = &*without_python_floats(text);
+    if text.trim_start().starts_with('{')
+        && let Ok(object) = serde_json::from_str(text)
+        && let Some(rows) = document::rows(object, header_fit)?
+    {
+        return rows
+            .into_iter()
+            .zip(1..)
+            .map(|(members, number)| row_of_members(members, Place::Row(number)))
+            .collect();
+    }
     let mut rows = Vec::new();
     let mut lines = LineCounter::new(text);
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
@@ -55,4 +66,11 @@ fn row(json: &RawValue, place: Place) -> Result<Row, String> {
         cells @ Cell::Record(_) => Ok(Row { place, cells }),
         _ => Err(format!(r#"{place} is not a JSON object such as {{"question": "...", "answer": "..."}}"#)),
     }
+}
+
+fn row_of_members(members: Vec<(String, &RawValue)>, place: Place) -> Result<Row, String> {
+    check_size(place, members.iter().map(|(_, json)| json.get().len()).sum())?;
+    let cells = members.into_iter().map(|(name, json)| Ok((name, Cell::from_json(json)?)));
+    let cells = cells.collect::<Result<_, String>>().map_err(|fault| format!("{place}: {fault}"))?;
+    Ok(Row { place, cells: Cell::Record(cells) })
 }

@@ -13,6 +13,8 @@ pub struct Problem {
     /// As the model sees it, chat template included.
     pub prompt: String,
     pub prompt_ids: Vec<u32>,
+    /// The start of the reply, with which the prompt ends.
+    pub prefill: String,
     /// The reference answer as the data has it.
     pub answer: Option<String>,
     /// The members of `answer`, if it is a list of accepted answers and a `math` reward needs them.

@@ -1,130 +1,142 @@
-//! From a row's question, as text or as messages, to the text that the model sees.
+//! From a conversation to the text that the model sees.
 
-use serde_json::value::RawValue;
+use serde_json::Value as Json;
 
-use super::cell::Cell;
-use super::settings::DataSettings;
+use super::messages::{Conversation, is_reply};
+use super::settings::{DataSettings, Prefill};
 use crate::console::excerpt;
 use crate::model::{ChatOptions, Message, Tokenizer};
 
-pub fn from_text(text: &str) -> Result<Vec<Message>, String> {
-    if text.trim().is_empty() {
-        return Err("the prompt is empty".to_owned());
-    }
-    Ok(vec![Message::new("user", text)])
+const THINK: &str = "<think>";
+
+pub struct Prompt {
+    pub text: String,
+    /// The start of the reply, with which `text` ends.
+    pub prefill: String,
 }
 
-pub fn from_cell(cell: &Cell) -> Result<Vec<Message>, String> {
-    match cell {
-        // A table can hold a message list only as text.
-        Cell::Text(text) if text.starts_with("[{") && text.contains("role") && text.contains("content") => {
-            let json: &RawValue = serde_json::from_str(text)
-                .map_err(|_| "the prompt looks like a message list but is not JSON; write it with json.dumps")?;
-            from_cell(&Cell::from_json(json)?)
-        }
-        Cell::List(items) => {
-            let messages = items.iter().map(message).collect::<Result<Vec<_>, _>>()?;
-            match messages.last() {
-                Some(last) if last.role == "assistant" => {
-                    Err("the messages end with the assistant's, which would give the answer away".to_owned())
-                }
-                Some(last) if !last.text().trim().is_empty() => Ok(messages),
-                _ => Err("the prompt is empty".to_owned()),
-            }
-        }
-        _ => from_text(cell.as_text().ok_or("the prompt is neither text nor a list of messages")?),
-    }
+/// The model's chat template, with the recipe's settings for it.
+#[derive(Clone, Copy)]
+pub struct Renderer<'run> {
+    pub settings: &'run DataSettings,
+    pub tokenizer: &'run Tokenizer,
 }
 
-fn message(cell: &Cell) -> Result<Message, String> {
-    let text = |cell: &Cell, name| cell.field(name).ok()??.as_text().map(str::to_owned);
-    let content = match cell.field("content")? {
-        Some(Cell::List(parts)) => {
-            parts.iter().map(|part| text(part, "text").filter(|text| !text.is_empty())).collect()
-        }
-        _ => text(cell, "content"),
-    };
-    match (text(cell, "role"), content) {
-        (Some(role), Some(content)) if !role.is_empty() => Ok(Message::new(&role.to_lowercase(), &content)),
-        _ => Err("each message of the prompt needs a `role`, and text as its `content`".to_owned()),
+impl Renderer<'_> {
+    pub fn uses_chat(self) -> bool {
+        self.settings.chat && self.tokenizer.has_chat_template()
     }
-}
 
-pub fn uses_chat(settings: &DataSettings, tokenizer: &Tokenizer) -> bool {
-    settings.chat && tokenizer.has_chat_template()
-}
-
-pub fn render(messages: Vec<Message>, settings: &DataSettings, tokenizer: &Tokenizer) -> Result<String, String> {
-    if !uses_chat(settings, tokenizer) {
-        return match <[Message; 1]>::try_from(messages) {
-            Ok([only]) => Ok(only.content.unwrap_or_default()),
-            Err(_) => Err("a prompt of several messages needs a chat template; data.template can join them".to_owned()),
-        };
-    }
-    let chat = Chat::new(messages, settings, tokenizer)?;
-    let question = chat.messages.iter().rposition(|message| message.role != "system");
-    let question = question.unwrap_or(chat.messages.len() - 1);
-    if chat.leaves_out(question) {
-        return Err(format!(
-            "the model's chat template leaves the question, a message with the role {}, out of the prompt. Mend the \
-             template or the role, or do without a template: data.chat = false",
-            excerpt(&chat.messages[question].role)
-        ));
-    }
-    Ok(chat.prompt)
-}
-
-/// The settings and messages that never reach the model, judged by one row.
-pub fn warnings(messages: Vec<Message>, settings: &DataSettings, tokenizer: &Tokenizer) -> Vec<String> {
-    let mut warnings = Vec::new();
-    if !uses_chat(settings, tokenizer) {
-        if settings.system.is_some() || settings.thinking.is_some() {
-            warnings.push("without a chat template, data.system and data.thinking have no effect".to_owned());
-        }
-        return warnings;
-    }
-    let Ok(chat) = Chat::new(messages, settings, tokenizer) else { return warnings };
-    if settings.thinking.is_some_and(|thinking| chat.is_same_with(&chat.messages, Some(!thinking))) {
-        warnings.push(
-            "data.thinking has no effect: the chat template writes the same prompt with it on and off".to_owned(),
-        );
-    }
-    if let Some(index) = (0..chat.messages.len()).find(|&index| chat.leaves_out(index)) {
-        let role = excerpt(&chat.messages[index].role);
-        warnings.push(format!("the chat template leaves a message with the role {role} out of the prompt"));
-    }
-    warnings
-}
-
-/// A conversation, and the prompt that the model's chat template makes of it.
-struct Chat<'model> {
-    messages: Vec<Message>,
-    thinking: Option<bool>,
-    tokenizer: &'model Tokenizer,
-    prompt: String,
-}
-
-impl<'model> Chat<'model> {
-    fn new(mut messages: Vec<Message>, settings: &DataSettings, tokenizer: &'model Tokenizer) -> Result<Self, String> {
-        if let Some(system) = &settings.system
-            && messages[0].role != "system"
+    /// Puts `data.system` in front of messages that have none of their own.
+    pub fn add_system(self, messages: &mut Vec<Message>) {
+        if let Some(system) = self.settings.system.as_ref().filter(|_| self.uses_chat())
+            && messages.first().is_some_and(|first| first.role != "system")
         {
             messages.insert(0, Message::new("system", system));
         }
-        let prompt = tokenizer
-            .render_chat(&messages, ChatOptions::prompt(&[], settings.thinking))
-            .map_err(|error| format!("{error:#}"))?;
-        Ok(Self { messages, thinking: settings.thinking, tokenizer, prompt })
+    }
+
+    pub fn render(self, messages: &[Message], tools: &[Json], add_generation_prompt: bool) -> Result<String, String> {
+        let options = ChatOptions { tools, thinking: self.settings.thinking, add_generation_prompt };
+        self.tokenizer.render_chat(messages, options).map_err(|error| format!("{error:#}"))
+    }
+
+    /// The prompt for the assistant's next reply, or for the rest of its last one.
+    pub fn prompt(self, Conversation { messages, tools }: &Conversation) -> Result<Prompt, String> {
+        let (question, begun) = match messages.split_last() {
+            Some((last, earlier)) if is_reply(last) => (earlier, Some(last)),
+            _ => (&messages[..], None),
+        };
+        let prefill = match (&self.settings.prefill, begun) {
+            (Some(Prefill::LastMessage(true)), Some(begun)) => begun.text(),
+            (_, Some(_)) => {
+                return Err("the messages end with the assistant's, which would give the answer away. \
+                            data.prefill = true continues that message, and [sft] learns from it"
+                    .to_owned());
+            }
+            (Some(Prefill::Text(text)), None) => text,
+            (_, None) => "",
+        };
+        let mut text = self.question(question, tools)?;
+        if prefill.starts_with(THINK) && text.trim_end().ends_with(THINK) {
+            // The template has opened the block already.
+            text.truncate(text.trim_end().len() - THINK.len());
+        }
+        // Templates take a think block in a message for a finished one, and rewrite it.
+        let continued =
+            if begun.is_some() && !prefill.contains(THINK) { self.continued(messages, tools) } else { None };
+        Ok(Prompt { text: continued.unwrap_or(text + prefill), prefill: prefill.to_owned() })
+    }
+
+    /// The text up to where the assistant answers.
+    pub fn question(self, messages: &[Message], tools: &[Json]) -> Result<String, String> {
+        if messages.last().is_none_or(|last| last.text().trim().is_empty() && last.role != "tool") {
+            return Err("the prompt is empty".to_owned());
+        }
+        if !self.uses_chat() {
+            return match messages {
+                [only] => Ok(only.text().to_owned()),
+                _ => Err("a prompt of several messages needs a chat template; data.template can join them".to_owned()),
+            };
+        }
+        let prompt = self.render(messages, tools, true)?;
+        let question = messages.iter().rposition(|message| message.role != "system").unwrap_or(messages.len() - 1);
+        if self.leaves_out(messages, tools, &prompt, question) {
+            return Err(format!(
+                "the model's chat template leaves the question, a message with the role {}, out of the prompt. Mend \
+                 the template or the role, or do without a template: data.chat = false",
+                excerpt(&messages[question].role)
+            ));
+        }
+        Ok(prompt)
+    }
+
+    /// The text up to the end of the last message's content, as transformers' `continue_final_message` gives it.
+    fn continued(self, messages: &[Message], tools: &[Json]) -> Option<String> {
+        const END: &str = "THE_REPLY_GOES_ON_HERE";
+        let mut marked = messages.to_vec();
+        marked.last_mut()?.content.get_or_insert_default().push_str(END);
+        let text = self.uses_chat().then(|| self.render(&marked, tools, false))?.ok()?;
+        Some(text.rsplit_once(END)?.0.to_owned())
     }
 
     /// A template may trim or escape a message, so its text cannot be looked for. Instead it is changed.
-    fn leaves_out(&self, index: usize) -> bool {
-        let mut changed = self.messages.clone();
+    fn leaves_out(self, messages: &[Message], tools: &[Json], prompt: &str, index: usize) -> bool {
+        let mut changed = messages.to_vec();
         changed[index].content.get_or_insert_default().push_str(" and more");
-        self.is_same_with(&changed, self.thinking)
+        self.render(&changed, tools, true).is_ok_and(|other| other == prompt)
     }
 
-    fn is_same_with(&self, messages: &[Message], thinking: Option<bool>) -> bool {
-        self.tokenizer.render_chat(messages, ChatOptions::prompt(&[], thinking)).is_ok_and(|other| other == self.prompt)
+    /// The settings and messages that never reach the model, judged by one row.
+    pub fn warnings(self, Conversation { messages, tools }: &Conversation) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if !self.uses_chat() {
+            if self.settings.system.is_some() || self.settings.thinking.is_some() {
+                warnings.push("without a chat template, data.system and data.thinking have no effect".to_owned());
+            }
+            return warnings;
+        }
+        let asked = messages.iter().rposition(|message| !is_reply(message)).map_or(0, |last| last + 1);
+        let messages = &messages[..asked];
+        let Ok(prompt) = self.render(messages, tools, true) else { return warnings };
+        let is_same_with = |tools, thinking| {
+            let other = self.tokenizer.render_chat(messages, ChatOptions::prompt(tools, thinking));
+            other.is_ok_and(|other| other == prompt)
+        };
+        if self.settings.thinking.is_some_and(|thinking| is_same_with(tools, Some(!thinking))) {
+            warnings.push(
+                "data.thinking has no effect: the chat template writes the same prompt with it on and off".to_owned(),
+            );
+        }
+        if !tools.is_empty() && is_same_with(&[], self.settings.thinking) {
+            warnings.push("the chat template leaves the `tools` column out of the prompt".to_owned());
+        }
+        let is_left_out =
+            |&index: &usize| messages[index].tool_calls.is_empty() && self.leaves_out(messages, tools, &prompt, index);
+        if let Some(index) = (0..messages.len()).find(is_left_out) {
+            let role = excerpt(&messages[index].role);
+            warnings.push(format!("the chat template leaves a message with the role {role} out of the prompt"));
+        }
+        warnings
     }
 }

@@ -1,19 +1,25 @@
 //! From one row to one problem.
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 
-use super::cell::{self, Cell};
+use super::cell::Cell;
+use super::demonstration::Supervision;
 use super::fields::{self, Field};
-use super::problem::{CheckReference, Needs, Problem};
-use super::row::{Row, Rows};
-use super::settings::DataSettings;
+use super::messages::{self, Conversation, is_reply};
+use super::problem::{CheckReference, Problem};
+use super::prompt::{Prompt, Renderer};
+use super::row::{Format, Row};
+use super::settings::Prefill;
+use super::source::DataFile;
 use super::template::Template;
-use super::{prompt, source, table};
+use super::{Loader, Split, table};
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::model::{Message, Tokenizer};
+use crate::model::Message;
 
-/// No tokenizer averages this many bytes a token, so a longer prompt is too long without being tokenized.
+/// No tokenizer averages this many bytes a token, so a longer text is too long without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
 enum PromptSource<'settings> {
@@ -23,96 +29,133 @@ enum PromptSource<'settings> {
 
 /// Makes problems of one file's rows.
 pub struct RowReader<'run> {
-    settings: &'run DataSettings,
-    tokenizer: &'run Tokenizer,
-    needs: Needs,
+    loader: &'run Loader<'run>,
+    /// Set where the rows become demonstrations, which need no reference answer.
+    supervision: Option<&'run Supervision<'run>>,
     prompt: PromptSource<'run>,
+    completion_field: Option<&'run str>,
     answer_field: Option<&'run str>,
     source_field: Option<&'run str>,
-    separator: Option<u8>,
-    pub revision: Option<String>,
+    format: Format,
 }
 
 impl<'run> RowReader<'run> {
-    pub fn open(
-        source: &str,
-        settings: &'run DataSettings,
-        tokenizer: &'run Tokenizer,
-        needs: Needs,
-    ) -> Result<(Self, Vec<Row>)> {
-        let named = |fault: String| bad_input!("{source}: {fault}");
-        let template = settings.template.as_deref().map(Template::new).transpose()?;
-        let (prompt, answer) = (Field::prompt(settings), Field::answer(settings));
-        let header_fit = |columns: &[&str]| {
-            let in_header = |field: &&String| columns.iter().any(|column| cell::alike(column, field));
-            let for_prompt = match &template {
-                Some(template) => template.fields.iter().filter(in_header).count(),
-                None => usize::from(prompt.is_among(columns)),
-            };
-            for_prompt + usize::from(answer.is_among(columns))
+    pub fn new(loader: &'run Loader<'run>, split: Split, file: &DataFile) -> Result<Self> {
+        let (settings, rows) = (loader.settings, &file.rows);
+        let named = |fault: String| bad_input!("{}: {fault}", file.name);
+        let locate = |field: Field<'run>, is_needed: bool| match field.locate(rows) {
+            Err(fault) if is_needed || field.chosen => Err(named(fault)),
+            found => Ok(found.ok()),
         };
-        let (Rows { mut rows, separator }, revision) = source::read(source, &header_fit)?;
-        rows.retain(|row| !row.cells.is_blank());
-        if rows.is_empty() {
-            return Err(named("the file has no rows".to_owned()));
-        }
+        let supervision = loader.supervision.filter(|_| split == Split::Train);
+        let completion_field = match supervision {
+            Some(supervision) => locate(Field::completion(supervision.completion_field), false)?,
+            None => None,
+        };
+        let has_only_messages = supervision.is_some() && completion_field.is_none();
 
-        let prompt = match template {
+        let prompt = match settings.template.as_deref().map(Template::new).transpose()? {
             Some(template) => match template.render(&rows[0].cells) {
                 Err(fault) if rows.iter().all(|row| template.render(&row.cells).is_err()) => {
-                    return Err(named(format!("{fault}. {}", fields::list_columns(&rows))));
+                    return Err(named(format!("{fault}. {}", fields::list_columns(rows))));
                 }
                 _ => PromptSource::Template(Box::new(template)),
             },
-            None => PromptSource::Field(prompt.locate(&rows).map_err(named)?),
+            None => {
+                let field = if has_only_messages { Field::conversation(settings) } else { Field::prompt(settings) };
+                PromptSource::Field(field.locate(rows).map_err(named)?)
+            }
         };
-        let answer_field = match answer.locate(&rows) {
-            Err(fault) if needs.reference.is_some() || answer.chosen => return Err(named(fault)),
-            found => found.ok(),
+        if has_only_messages && !prompt.holds_messages(rows) {
+            return Err(named(format!(
+                "[sft] needs replies to learn from: a list of `messages`, or a `completion`. {} Set \
+                 sft.completion_field to the one with the replies",
+                fields::list_columns(rows)
+            )));
+        }
+        let answer_field = match supervision {
+            Some(_) => None,
+            None => locate(Field::answer(settings), loader.needs.reference.is_some())?,
         };
-        let source_field = Field::source(settings);
-        let source_field = match source_field.locate(&rows) {
-            Err(fault) if source_field.chosen => return Err(named(fault)),
-            found => found.ok(),
-        };
-        Ok((Self { settings, tokenizer, needs, prompt, answer_field, source_field, separator, revision }, rows))
+        let source_field = locate(Field::source(settings), false)?;
+        Ok(Self { loader, supervision, prompt, completion_field, answer_field, source_field, format: file.format })
     }
 
-    /// `None` if the prompt is too long.
+    /// `None` if it is too long.
     pub fn problem(&self, row: &Cell, number: usize) -> Result<Option<Problem>, String> {
-        let messages = self.messages(row)?;
-        let answer = self.answer_field.map_or(Ok(None), |name| row.field(name))?.filter(|cell| !cell.is_blank());
-        let accepted = match self.needs.reference {
-            Some(check) => self.accepted(answer, check)?,
+        let problem = match self.supervision {
+            Some(supervision) => self.to_imitate(row, supervision)?,
+            None => self.to_answer(row)?,
+        };
+        let fitting = problem.filter(|problem| problem.prompt_ids.len() <= self.loader.settings.max_prompt_tokens);
+        Ok(fitting.map(|problem| Problem {
+            number,
+            source: self.source(row),
+            row: self.loader.needs.row.then(|| row.to_json()),
+            ..problem
+        }))
+    }
+
+    fn to_answer(&self, row: &Cell) -> Result<Option<Problem>, String> {
+        let Loader { settings, tokenizer, needs, .. } = self.loader;
+        let mut conversation = self.conversation(row)?;
+        if self.loader.supervision.is_some() && settings.prefill != Some(Prefill::LastMessage(true)) {
+            // A warm start's evaluation rows may have the form of its training rows.
+            conversation.messages.pop_if(|last| is_reply(last));
+        }
+        let answer = self.answer(row)?;
+        let accepted = match needs.reference {
+            Some(check) => self.accepted(answer.as_deref(), check)?,
             None => Vec::new(),
         };
 
-        let prompt = prompt::render(messages, self.settings, self.tokenizer)?;
-        if prompt.len() / MAX_BYTES_PER_TOKEN > self.settings.max_prompt_tokens {
+        let Prompt { text: prompt, prefill } = self.renderer().prompt(&conversation)?;
+        if prompt.len() / MAX_BYTES_PER_TOKEN > settings.max_prompt_tokens {
             return Ok(None);
         }
         // A chat template writes its own start token.
-        let add_special_tokens = !prompt::uses_chat(self.settings, self.tokenizer);
-        let prompt_ids = self.tokenizer.encode(&prompt, add_special_tokens).map_err(|error| format!("{error:#}"))?;
+        let prompt_ids =
+            tokenizer.encode(&prompt, !self.renderer().uses_chat()).map_err(|error| format!("{error:#}"))?;
         if prompt_ids.is_empty() {
             return Err("the prompt has no tokens".to_owned());
         }
-        Ok((prompt_ids.len() <= self.settings.max_prompt_tokens).then(|| Problem {
-            number,
-            source: self.source(row),
-            prompt,
-            prompt_ids,
-            answer: answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned)),
-            accepted,
-            row: self.needs.row.then(|| row.to_json()),
-            demonstration: Vec::new(),
-        }))
+        let answer = answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned));
+        Ok(Some(Problem { prompt, prefill, prompt_ids, answer, accepted, ..Problem::default() }))
+    }
+
+    fn to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
+        let mut conversation = self.conversation(row)?;
+        // Beside a completion, the assistant's messages in the prompt are only context.
+        let mut first_learned = 0;
+        if let Some(name) = self.completion_field {
+            let cell = row.field(name)?.filter(|cell| !cell.is_blank());
+            let cell = cell.ok_or_else(|| format!("it has nothing in `{name}`"))?;
+            first_learned = conversation.messages.len();
+            conversation.messages.extend(messages::from_cell(&self.unpadded(cell), "assistant", "the completion")?);
+        }
+        let scripts = supervision.scripts(self.renderer(), &conversation, first_learned)?;
+        let mut demonstration = Vec::new();
+        for script in &scripts {
+            if script.text.len() / MAX_BYTES_PER_TOKEN > supervision.max_tokens {
+                return Ok(None);
+            }
+            let transcript = script.transcript(self.renderer())?;
+            if transcript.prompt.len() + transcript.sequence.tokens.len() > supervision.max_tokens {
+                return Ok(None);
+            }
+            demonstration.push(transcript);
+        }
+        let (prompt, prompt_ids) = (scripts[0].prompt().to_owned(), demonstration[0].prompt.clone());
+        Ok(Some(Problem { prompt, prompt_ids, demonstration, ..Problem::default() }))
     }
 
     /// What in the settings or in this row has no effect on its prompt.
     pub fn warnings(&self, row: &Cell) -> Vec<String> {
-        let messages = self.messages(row);
-        messages.map(|messages| prompt::warnings(messages, self.settings, self.tokenizer)).unwrap_or_default()
+        self.conversation(row).map(|conversation| self.renderer().warnings(&conversation)).unwrap_or_default()
+    }
+
+    fn renderer(&self) -> Renderer<'run> {
+        Renderer { settings: self.loader.settings, tokenizer: self.loader.tokenizer }
     }
 
     fn source(&self, row: &Cell) -> Option<String> {
@@ -120,13 +163,39 @@ impl<'run> RowReader<'run> {
         (!name.is_empty()).then(|| name.to_owned())
     }
 
-    fn messages(&self, row: &Cell) -> Result<Vec<Message>, String> {
-        match &self.prompt {
+    fn conversation(&self, row: &Cell) -> Result<Conversation, String> {
+        let mut messages = match &self.prompt {
             PromptSource::Field(name) => {
-                prompt::from_cell(row.field(name)?.ok_or_else(|| format!("it has no `{name}`"))?)
+                let cell = row.field(name)?.ok_or_else(|| format!("it has no `{name}`"))?;
+                messages::from_cell(&self.unpadded(cell), "user", "the prompt")?
             }
-            PromptSource::Template(template) => prompt::from_text(&template.render(row)?),
+            PromptSource::Template(template) => vec![Message::new("user", &template.render(row)?)],
+        };
+        self.renderer().add_system(&mut messages);
+        if self.loader.as_version_1 {
+            let plain = messages.iter().map(|message| Message::new(&message.role, message.text()));
+            return Ok(Conversation { messages: plain.collect(), tools: Vec::new() });
         }
+        let tools = row.field("tools")?.map(|cell| messages::tools(&self.unpadded(cell))).transpose()?;
+        Ok(Conversation { messages, tools: tools.unwrap_or_default() })
+    }
+
+    /// Parquet gives a record the keys of all its column's records, so a call would gain every other tool's arguments.
+    fn unpadded<'row>(&self, cell: &'row Cell) -> Cow<'row, Cell> {
+        if self.format == Format::Parquet { Cow::Owned(cell.without_padding()) } else { Cow::Borrowed(cell) }
+    }
+
+    fn answer<'row>(&self, row: &'row Cell) -> Result<Option<Cow<'row, Cell>>, String> {
+        let Some(name) = self.answer_field else { return Ok(None) };
+        let Some(cell) = row.field(name)?.filter(|cell| !cell.is_blank()) else { return Ok(None) };
+        let is_read_by_us = self.loader.needs.reference.is_some() && !self.loader.as_version_1;
+        let list = match (cell, self.format) {
+            (Cell::Text(text), Format::Table { .. }) if is_read_by_us => {
+                table::python_list(text).map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?
+            }
+            _ => None,
+        };
+        Ok(Some(list.map_or(Cow::Borrowed(cell), Cow::Owned)))
     }
 
     /// Checks the reference answer, and returns its members if it is a list of accepted answers.
@@ -135,11 +204,19 @@ impl<'run> RowReader<'run> {
         let cell = answer.ok_or_else(|| format!("it has nothing in `{name}`"))?;
         let references = fields::references(name, cell)?;
         for text in &references {
-            self.separator
-                .map_or(Ok(()), |separator| table::check_answer(text, separator))
-                .and_then(|()| check(text))
-                .map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?;
+            let as_saved = match self.format {
+                Format::Table { separator } => table::check_answer(text, separator),
+                Format::Json | Format::Parquet => Ok(()),
+            };
+            as_saved.and_then(|()| check(text)).map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?;
         }
         Ok(if cell.as_text().is_some() { Vec::new() } else { references })
+    }
+}
+
+impl PromptSource<'_> {
+    fn holds_messages(&self, rows: &[Row]) -> bool {
+        let Self::Field(name) = self else { return false };
+        rows.iter().any(|row| row.cells.field(name).is_ok_and(|cell| cell.is_some_and(messages::is_list)))
     }
 }

@@ -19,11 +19,18 @@ pub enum Place {
     Row(usize),
 }
 
-pub struct Rows {
-    pub rows: Vec<Row>,
-    /// Set for CSV and TSV, whose cells a spreadsheet may have rewritten.
-    pub separator: Option<u8>,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Json,
+    Parquet,
+    /// CSV or TSV, whose cells a spreadsheet may have rewritten.
+    Table {
+        separator: u8,
+    },
 }
+
+/// Counts the wanted columns among some names, to tell a header from titles, and rows from what is around them.
+pub type HeaderFit<'a> = &'a dyn Fn(&[&str]) -> usize;
 
 pub fn check_size(place: Place, bytes: usize) -> Result<(), String> {
     if bytes > MAX_ROW_BYTES {

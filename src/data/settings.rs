@@ -18,9 +18,19 @@ pub struct DataSettings {
     pub chat: bool,
     pub system: Option<String>,
     pub thinking: Option<bool>,
+    pub prefill: Option<Prefill>,
     pub max_prompt_tokens: usize,
     /// Leave out the rows with no usable prompt or answer, instead of refusing the file.
     pub skip_bad_rows: bool,
+}
+
+/// What the assistant's reply starts with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected text, or true")]
+pub enum Prefill {
+    Text(String),
+    /// A row's last message, if that is the assistant's.
+    LastMessage(bool),
 }
 
 impl Default for DataSettings {
@@ -35,6 +45,7 @@ impl Default for DataSettings {
             chat: true,
             system: None,
             thinking: None,
+            prefill: None,
             max_prompt_tokens: 1024,
             skip_bad_rows: false,
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::row::{Row, Rows};
+use super::row::{Format, HeaderFit, Row};
 use super::{json, parquet, table};
 use crate::error::bad_input;
 use crate::hub;
@@ -19,17 +19,33 @@ pub fn is_local(source: &str) -> bool {
     !source.starts_with("builtin:") && !source.contains("://")
 }
 
-/// `header_fit` counts the wanted columns in a row of names, to tell a table's header from the titles above it.
-/// A file from the hub comes with its commit.
-pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<(Rows, Option<String>)> {
+pub struct DataFile {
+    pub name: String,
+    /// Never empty.
+    pub rows: Vec<Row>,
+    pub format: Format,
+    /// The hub's commit, for a file from there.
+    pub revision: Option<String>,
+}
+
+pub fn read(source: &str, header_fit: HeaderFit<'_>) -> Result<DataFile> {
+    let ((mut rows, format), revision) = read_rows(source, header_fit)?;
+    rows.retain(|row| !row.cells.is_blank());
+    if rows.is_empty() {
+        return Err(bad_input!("{source}: the file has no rows"));
+    }
+    Ok(DataFile { name: source.to_owned(), rows, format, revision })
+}
+
+fn read_rows(source: &str, header_fit: HeaderFit<'_>) -> Result<((Vec<Row>, Format), Option<String>)> {
     let named = |fault: String| bad_input!("{source}: {fault}");
-    let plain = |rows| Rows { rows, separator: None };
+    let from_json = |text: &str| json::rows(text, header_fit).map(|rows| (rows, Format::Json));
     if source.starts_with("builtin:") {
         let (_, text) = BUILTIN
             .iter()
             .find(|(name, _)| *name == source)
             .ok_or_else(|| named(format!("the built-in data are {} and {}", BUILTIN[0].0, BUILTIN[1].0)))?;
-        return Ok((json::rows(text).map(plain).map_err(named)?, None));
+        return Ok((from_json(text).map_err(named)?, None));
     }
     let extension = Path::new(source).extension().unwrap_or_default().to_ascii_lowercase();
     let mut revision = None;
@@ -42,9 +58,9 @@ pub fn read(source: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<(Rows
         Ok(fetched.path)
     };
     let rows = match extension.to_str() {
-        Some("jsonl" | "ndjson" | "json") => read_json(&path()?).map(plain),
+        Some("jsonl" | "ndjson" | "json") => read_text(&path()?).and_then(|text| from_json(&text)),
         Some("csv" | "tsv" | "txt") => read_text(&path()?).and_then(|text| table::rows(&text, header_fit)),
-        Some("parquet") => parquet::rows(&path()?).map(plain),
+        Some("parquet") => parquet::rows(&path()?).map(|rows| (rows, Format::Parquet)),
         other => Err(unknown_format(Path::new(source), other.unwrap_or_default())),
     };
     Ok((rows.map_err(named)?, revision))
@@ -68,7 +84,7 @@ fn unknown_format(path: &Path, extension: &str) -> String {
 }
 
 pub fn read_json(path: &Path) -> Result<Vec<Row>, String> {
-    json::rows(&read_text(path)?)
+    json::rows(&read_text(path)?, &|_| 0)
 }
 
 fn read_text(path: &Path) -> Result<String, String> {

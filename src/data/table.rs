@@ -6,16 +6,16 @@ use csv::StringRecord;
 use regex::Regex;
 
 use super::cell::{Cell, alike};
-use super::row::{LineCounter, Row, Rows, check_size};
+use super::row::{Format, HeaderFit, LineCounter, Row, check_size};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How far down the header may be.
 const MAX_TITLE_ROWS: usize = 50;
 
-pub fn rows(text: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows, String> {
+pub fn rows(text: &str, header_fit: HeaderFit<'_>) -> Result<(Vec<Row>, Format), String> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let Some(Header { separator, names, end }) = find_header(&text, header_fit) else {
-        return Ok(Rows { rows: Vec::new(), separator: None });
+        return Ok((Vec::new(), Format::Table { separator: SEPARATORS[0] }));
     };
     let well_quoted = quoting_rule(separator);
     let mut lines = LineCounter::new(&text);
@@ -48,7 +48,7 @@ pub fn rows(text: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Result<Rows, S
         let cells = Cell::Record(members.map(|(name, cell)| (name.clone(), Cell::Text(cell.to_owned()))).collect());
         rows.push(Row { place, cells });
     }
-    Ok(Rows { rows, separator: Some(separator) })
+    Ok((rows, Format::Table { separator }))
 }
 
 struct Header {
@@ -59,7 +59,7 @@ struct Header {
 }
 
 /// The earliest row with the most wanted columns, under any separator. Among equals, a wider row goes before a title.
-fn find_header(text: &str, header_fit: &dyn Fn(&[&str]) -> usize) -> Option<Header> {
+fn find_header(text: &str, header_fit: HeaderFit<'_>) -> Option<Header> {
     let candidates = SEPARATORS.into_iter().flat_map(|separator| {
         records(text, separator).take(MAX_TITLE_ROWS).map(move |(record, span)| (separator, record, span))
     });
@@ -116,4 +116,31 @@ pub fn check_answer(answer: &str, separator: u8) -> Result<(), String> {
         return Err("is ambiguous in a file with semicolons: write 1234 for thousands, or 1.2340 for a decimal".into());
     }
     SUSPECTS.iter().find(|(pattern, _)| pattern.is_match(answer)).map_or(Ok(()), |(_, fault)| Err((*fault).to_owned()))
+}
+
+/// A list of strings as Python or NumPy prints it, and so as pandas saves it. Numbers alone, `[2, 3]`, are an interval.
+pub fn python_list(cell: &str) -> Result<Option<Cell>, String> {
+    static MEMBER: LazyLock<Regex> = LazyLock::new(|| {
+        let quoted = |quote: char| format!(r#"{quote}((?:[^{quote}\\]|\\[\\'"nt])*){quote}"#);
+        let (single, double) = (quoted('\''), quoted('"'));
+        Regex::new(&format!(r"^(?:{single}|{double}|(-?\d[\d.e+-]*)|None|nan)(?:\s*,\s*|\s+|$)"))
+            .expect("the pattern is valid")
+    });
+    let Some(inside) = cell.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) else { return Ok(None) };
+    let (mut rest, mut members, mut has_strings) = (inside.trim(), Vec::new(), false);
+    while let Some(found) = MEMBER.captures(rest) {
+        let string = found.get(1).or(found.get(2));
+        has_strings |= string.is_some();
+        members.extend(string.or(found.get(3)).map(|text| Cell::Text(unescape(text.as_str()))));
+        rest = &rest[found[0].len()..];
+    }
+    if !rest.is_empty() && (has_strings || rest.starts_with(['\'', '"'])) {
+        return Err("looks like a list, but not one of plain strings and numbers: save the data as JSON Lines".into());
+    }
+    Ok(has_strings.then_some(Cell::List(members)))
+}
+
+fn unescape(string: &str) -> String {
+    let between_backslashes = |part: &str| part.replace(r"\n", "\n").replace(r"\t", "\t").replace('\\', "");
+    string.split(r"\\").map(between_backslashes).collect::<Vec<_>>().join(r"\")
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
+use tokenizers::Encoding;
 
 use super::chat::{ChatOptions, ChatTemplate};
 use super::json::{JsonFile, is_present};
@@ -101,12 +102,21 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.checked(self.inner.encode_fast(text, add_special_tokens)).map(|encoding| encoding.get_ids().to_vec())
+    }
+
+    /// Also gives the byte of `text` before which each token ends: 0 for one that the tokenizer adds.
+    pub fn encode_with_ends(&self, text: &str, add_special_tokens: bool) -> Result<(Vec<u32>, Vec<usize>)> {
+        let encoding = self.checked(self.inner.encode(text, add_special_tokens))?;
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().iter().map(|&(_, end)| end).collect()))
+    }
+
+    fn checked(&self, encoding: tokenizers::Result<Encoding>) -> Result<Encoding> {
         let file = self.file.display();
-        let encoding = self.inner.encode_fast(text, add_special_tokens);
-        let ids = encoding.map_err(|error| bad_input!("{file} cannot encode the text: {error}"))?.get_ids().to_vec();
-        match ids.iter().find(|&&id| id as usize >= self.vocab) {
+        let encoding = encoding.map_err(|error| bad_input!("{file} cannot encode the text: {error}"))?;
+        match encoding.get_ids().iter().find(|&&id| id as usize >= self.vocab) {
             Some(id) => Err(bad_input!("{file} gives id {id}, but `vocab_size` in config.json is {}", self.vocab)),
-            None => Ok(ids),
+            None => Ok(encoding),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::Dataset;
 use crate::inputs::Inputs;
 use crate::model::Model;
 use crate::recipe::Recipe;
@@ -50,6 +51,24 @@ impl Origin {
             pin(eval, eval_as_run, &self.eval_revision);
         }
         pinned
+    }
+
+    /// Version 1 kept tools from the chat template, and took a table's `['7']` for one answer. Its runs go on so.
+    pub fn read_rows_as_before(&self, inputs: &mut Inputs<'_>) {
+        let is_ours = |train: &Option<Dataset>, eval: &Option<Dataset>| {
+            let hashes = [train, eval].map(|dataset| dataset.as_ref().map(|dataset| &dataset.hash));
+            hashes == [self.train_hash.as_ref(), self.eval_hash.as_ref()]
+        };
+        if !is_ours(&inputs.train, &inputs.eval)
+            && let Ok((train, eval)) = inputs.data_as_version_1()
+            && is_ours(&train, &eval)
+        {
+            (inputs.train, inputs.eval) = (train, eval);
+            console::note(
+                "This run began without its rows' tools, tool calls and lists in a table's cell, and goes on without \
+                 them. --allow-changes takes them in",
+            );
+        }
     }
 
     /// Version 1 could not use a list of accepted answers, so with `data.skip_bad_rows` its runs left those rows out.

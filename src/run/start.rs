@@ -50,8 +50,11 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     let pinned = earlier.as_ref().map_or(recipe.clone(), |earlier| earlier.record.origin.pin(recipe, &earlier.recipe));
     let load = || -> Result<_> {
         let mut inputs = Inputs::load(&pinned, Splits::Both)?;
-        if let Some(earlier) = earlier.as_ref().filter(|_| recipe.data.skip_bad_rows && !launch.allow_changes) {
-            earlier.record.origin.skip_rows_as_before(&mut inputs);
+        if let Some(earlier) = earlier.as_ref().filter(|_| !launch.allow_changes) {
+            if recipe.data.skip_bad_rows {
+                earlier.record.origin.skip_rows_as_before(&mut inputs);
+            }
+            earlier.record.origin.read_rows_as_before(&mut inputs);
         }
         Ok((Origin::of(&inputs), inputs))
     };

@@ -35,3 +35,27 @@ fn a_format_that_is_not_read_says_how_to_convert_it() {
     let refusal = load(folder.path().to_str().unwrap(), &DataSettings::default(), &TOKENIZER, MATH).err().unwrap();
     assert!(refusal.to_string().contains("load_from_disk"), "{refusal}");
 }
+
+#[test]
+fn one_object_around_all_the_rows_loads() {
+    let (first, second) = ("One, and one?", "Say \"7\".\nThen stop.");
+    let rows = [json!({"question": first, "answer": "2"}), json!({"question": second, "answer": "007"})];
+    for document in [
+        json!({"question": {"10": first, "2": second}, "answer": {"2": "007", "10": "2"}}),
+        json!({"question": {"a": first, "b": second}, "answer": {"a": "2", "b": "007"}}),
+        json!({"0": rows[0], "1": rows[1]}),
+        json!({"one": rows[0], "two": rows[1]}),
+        json!({"columns": ["question", "answer"], "index": [0, 1], "data": [[first, "2"], [second, "007"]]}),
+        json!({"question": [first, second], "answer": ["2", "007"]}),
+        json!({"version": 1, "data": rows}),
+        json!({"authors": [{"name": "a"}], "examples": rows}),
+    ] {
+        assert_eq!(loaded("t.json", format!("{document:#}"), "").hash, loaded("t.jsonl", CLEAN, "").hash, "{document}");
+    }
+    let splits = json!({"train": rows, "test": rows}).to_string();
+    assert_refused("t.json", splits, "", r#"several lists of rows, "train", "test""#);
+    assert_refused("t.json", json!({"data": [{"q": 1}]}).to_string(), "", r#"The columns are "q"."#);
+
+    let one_row = json!({"messages": [{"role": "user", "content": "a"}], "answer": ["1"]});
+    assert_eq!(answers(&loaded("t.json", one_row.to_string(), "")), ["1"]);
+}

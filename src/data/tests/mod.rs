@@ -1,3 +1,4 @@
+mod demonstrations;
 mod formats;
 mod prompts;
 mod references;
@@ -25,6 +26,10 @@ fn tokenizer_of(model: TinyModel) -> Tokenizer {
 }
 
 static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer_of(TinyModel::qwen2().byte_level()));
+
+fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
+    Loader { settings, tokenizer, needs, supervision: None, as_version_1: false }.load(source, Split::Train)
+}
 
 /// `settings` is the text of a `[data]` table.
 fn load_with(name: &str, contents: &[u8], settings: &str, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {

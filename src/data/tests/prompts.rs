@@ -37,3 +37,47 @@ fn repeated_prompts_are_counted_and_kept() {
     assert_eq!((once.warnings.len(), often.problems.len()), (0, 200));
     assert!(often.warnings[0].contains("198 of 200 rows repeat an earlier prompt, so there are only 2"));
 }
+
+fn first_problem(template: &str, row: &serde_json::Value, settings: &str) -> Problem {
+    with_template(template, &row.to_string(), settings).unwrap().problems.remove(0)
+}
+
+#[test]
+fn tools_and_their_calls_reach_the_template() {
+    let template = "{{ tools | tojson }}{% for m in messages %} {{ m.content }}{% for call in m.tool_calls %}\
+                    {{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}";
+    let tools = json!([{"name": "add", "default": null}]);
+    let messages = json!([
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"b": 1, "a": 2.5}}}]},
+        {"role": "tool", "content": "3.5"},
+    ]);
+    let prompt = |tools| first_problem(template, &json!({"prompt": messages, "tools": tools, "answer": 1}), "").prompt;
+    let wanted = r#"[{"name": "add", "default": null}] Go add{"b": 1, "a": 2.5} 3.5"#;
+    assert_eq!([prompt(json!(tools.to_string())), prompt(tools.clone())], [wanted; 2]);
+    assert!(prompt(json!(["hammer"])).starts_with("null Go") && prompt(json!("saw")).starts_with("null Go"));
+
+    let row = json!({"question": "dad", "tools": tools, "answer": 1}).to_string();
+    assert!(with_template(USER_ONLY, &row, "").unwrap().warnings[0].contains("leaves the `tools` column out"));
+}
+
+#[test]
+fn a_prefill_starts_the_reply() {
+    let turns = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
+    let plain = format!("{turns}{{% if add_generation_prompt %}}<s>assistant:{{% endif %}}");
+    let thinking = plain.replace("assistant:", "assistant:<think> ");
+    let asked = json!({"question": "Q", "answer": 1});
+    let begun = |reply| json!({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": reply}], "answer": 1});
+    for (template, row, settings, prefill) in [
+        (&plain, &asked, "prefill = 'So '", "So "),
+        (&thinking, &asked, "prefill = '<think>Hm'", "<think>Hm"),
+        (&plain, &asked, "prefill = true", ""),
+        (&thinking, &begun("It is "), "prefill = true", "It is "),
+        (&thinking, &begun("<think>Hm"), "prefill = true", "<think>Hm"),
+    ] {
+        let problem = first_problem(template, row, settings);
+        assert_eq!((problem.prompt, &*problem.prefill), (format!("<s>user:Q</s><s>assistant:{prefill}"), prefill));
+    }
+    assert_eq!(first_problem(&plain, &begun(" It is"), "prefill = true\nchat = false").prompt, "Q It is");
+    assert_refused("t.jsonl", begun("It is").to_string(), "prefill = 'So'", "data.prefill = true continues");
+}

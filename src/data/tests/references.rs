@@ -29,3 +29,20 @@ fn a_record_is_refused_with_its_keys_and_no_advice_to_skip_it() {
     let dataset = loaded("t.jsonl", &file, "answer_field = 'answer.aliases'\nskip_bad_rows = true");
     assert_eq!(dataset.problems[0].references(), ["four", "IV"]);
 }
+
+#[test]
+fn a_table_holds_lists_as_pandas_writes_them() {
+    let table = |cell: &str| format!("question,answer\na,\"{}\"\n", cell.replace('"', "\"\""));
+    for (cell, references) in [
+        ("['7']", &["7"][..]),
+        (r"['\\frac{1}{2}', '50', 0.4, None]", &[r"\frac{1}{2}", "50", "0.4"]),
+        ("['1, 2'\n '3']", &["1, 2", "3"]),
+        (r#"["f'(x)", '\\tan x']"#, &["f'(x)", r"\tan x"]),
+        ("[2, 3]", &["[2, 3]"]),
+    ] {
+        assert_eq!(loaded("t.csv", table(cell), "").problems[0].references(), references);
+    }
+    for cell in [r"['\frac{1}{2}']", "['7', ['8']]", "['7]"] {
+        assert_refused("t.csv", table(cell), "", "looks like a list");
+    }
+}
