@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::backend::{KvFormat, Sampling, Setup};
 use crate::console;
-use crate::data::{self, Dataset, Loader, Problem, Split, Supervision};
+use crate::data::{self, Dataset, Loader, Problem, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
 use crate::model::Model;
@@ -46,9 +46,9 @@ impl<'r> Inputs<'r> {
     pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
-        } else if splits == Splits::Both && recipe.data.train.is_empty() {
+        } else if (splits == Splits::Both || recipe.data.holdout.is_some()) && !recipe.data.has_train() {
             return Err(bad_input!("the recipe has no `data.train`: give it a file of problems to train on"));
-        } else if splits == Splits::EvalOnly && recipe.data.eval.is_none() {
+        } else if splits == Splits::EvalOnly && !recipe.data.has_eval() {
             return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
         }
         let folder = recipe.reward_folder.as_deref().unwrap_or(Path::new("."));
@@ -158,8 +158,7 @@ fn load_data(
         supervision: supervision.as_ref(),
         as_version_1,
     };
-    let train = (splits == Splits::Both).then(|| loader.load(&recipe.data.train, Split::Train)).transpose()?;
-    Ok((train, recipe.data.eval.as_deref().map(|source| loader.load(source, Split::Eval)).transpose()?))
+    loader.load(splits == Splits::Both)
 }
 
 fn problems(dataset: &Option<Dataset>, limit: Option<usize>) -> &[Problem] {

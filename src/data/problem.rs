@@ -8,6 +8,8 @@ use crate::sequence::Transcript;
 pub struct Problem {
     /// The row's number in the data, from 1. Rows that are left out count too.
     pub number: usize,
+    /// Its entry's place in the list `data.train` or `data.eval`.
+    pub entry: usize,
     /// What `source/NAME` calls the part of the data that it belongs to.
     pub source: Option<String>,
     /// As the model sees it, chat template included.

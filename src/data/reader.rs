@@ -7,14 +7,15 @@ use anyhow::Result;
 use super::cell::Cell;
 use super::demonstration::Supervision;
 use super::fields::{self, Field};
+use super::load::Loader;
 use super::messages::{self, Conversation, is_reply};
 use super::problem::{CheckReference, Problem};
 use super::prompt::{Prompt, Renderer};
 use super::row::{Format, Row};
-use super::settings::Prefill;
+use super::settings::{Prefill, Split};
 use super::source::DataFile;
+use super::table;
 use super::template::Template;
-use super::{Loader, Split, table};
 use crate::console::excerpt;
 use crate::error::bad_input;
 use crate::model::Message;
@@ -37,6 +38,8 @@ pub struct RowReader<'run> {
     answer_field: Option<&'run str>,
     source_field: Option<&'run str>,
     format: Format,
+    entry: usize,
+    entry_name: Option<String>,
 }
 
 impl<'run> RowReader<'run> {
@@ -52,7 +55,6 @@ impl<'run> RowReader<'run> {
             Some(supervision) => locate(Field::completion(supervision.completion_field), false)?,
             None => None,
         };
-        let has_only_messages = supervision.is_some() && completion_field.is_none();
 
         let prompt = match settings.template.as_deref().map(Template::new).transpose()? {
             Some(template) => match template.render(&rows[0].cells) {
@@ -62,11 +64,15 @@ impl<'run> RowReader<'run> {
                 _ => PromptSource::Template(Box::new(template)),
             },
             None => {
-                let field = if has_only_messages { Field::conversation(settings) } else { Field::prompt(settings) };
+                let field = if loader.supervision.is_some() && completion_field.is_none() {
+                    Field::conversation(settings)
+                } else {
+                    Field::prompt(settings)
+                };
                 PromptSource::Field(field.locate(rows).map_err(named)?)
             }
         };
-        if has_only_messages && !prompt.holds_messages(rows) {
+        if supervision.is_some() && completion_field.is_none() && !prompt.holds_messages(rows) {
             return Err(named(format!(
                 "[sft] needs replies to learn from: a list of `messages`, or a `completion`. {} Set \
                  sft.completion_field to the one with the replies",
@@ -77,8 +83,18 @@ impl<'run> RowReader<'run> {
             Some(_) => None,
             None => locate(Field::answer(settings), loader.needs.reference.is_some())?,
         };
-        let source_field = locate(Field::source(settings), false)?;
-        Ok(Self { loader, supervision, prompt, completion_field, answer_field, source_field, format: file.format })
+        let source_field = Field::source(settings).locate(rows).ok();
+        Ok(Self {
+            loader,
+            supervision,
+            prompt,
+            completion_field,
+            answer_field,
+            source_field,
+            format: file.format,
+            entry: file.entry,
+            entry_name: file.source.clone(),
+        })
     }
 
     /// `None` if it is too long.
@@ -90,7 +106,8 @@ impl<'run> RowReader<'run> {
         let fitting = problem.filter(|problem| problem.prompt_ids.len() <= self.loader.settings.max_prompt_tokens);
         Ok(fitting.map(|problem| Problem {
             number,
-            source: self.source(row),
+            entry: self.entry,
+            source: self.source(row).or_else(|| self.entry_name.clone()),
             row: self.loader.needs.row.then(|| row.to_json()),
             ..problem
         }))

@@ -1,99 +1,67 @@
-//! Finds a data file and reads its rows, by the format that its name gives.
-
-use std::path::{Path, PathBuf};
+//! The rows of all the files of `data.train`, or of `data.eval`.
 
 use anyhow::Result;
 
+use super::one_or_many::OneOrMany;
 use super::row::{Format, HeaderFit, Row};
-use super::{json, parquet, table};
+use super::settings::{DataSettings, Split};
+use super::{entry, file};
 use crate::error::bad_input;
-use crate::hub;
 
-const BUILTIN: [(&str, &str); 2] = [
-    ("builtin:sums/train", include_str!("../../data/sums/train.jsonl")),
-    ("builtin:sums/test", include_str!("../../data/sums/test.jsonl")),
-];
-
-/// Whether `source` is a path on disk, and so relative to the recipe.
-pub fn is_local(source: &str) -> bool {
-    !source.starts_with("builtin:") && !source.contains("://")
+pub struct Collection {
+    /// What messages call it.
+    pub name: String,
+    /// Never empty, and in the order of the entries.
+    pub files: Vec<DataFile>,
+    /// The hub's commit, for each entry from there.
+    pub revisions: OneOrMany<Option<String>>,
+    pub warnings: Vec<String>,
 }
 
 pub struct DataFile {
     pub name: String,
+    /// Which entry of the list it belongs to.
+    pub entry: usize,
+    /// That entry's short name, if there are several.
+    pub source: Option<String>,
     /// Never empty.
     pub rows: Vec<Row>,
     pub format: Format,
-    /// The hub's commit, for a file from there.
-    pub revision: Option<String>,
+    first_number: usize,
 }
 
-pub fn read(source: &str, header_fit: HeaderFit<'_>) -> Result<DataFile> {
-    let ((mut rows, format), revision) = read_rows(source, header_fit)?;
-    rows.retain(|row| !row.cells.is_blank());
-    if rows.is_empty() {
-        return Err(bad_input!("{source}: the file has no rows"));
+impl Collection {
+    pub fn read(settings: &DataSettings, split: Split, header_fit: HeaderFit<'_>) -> Result<Self> {
+        let entries = settings.entries(split);
+        let (mut files, mut revisions, mut warnings) = (Vec::<DataFile>::new(), Vec::new(), Vec::new());
+        for (entry, (text, short_name)) in entries.iter().zip(entry::short_names(&entries)).enumerate() {
+            let found = entry::find(text, settings, split)?;
+            for (name, path) in found.files {
+                let (rows, format) = file::read(&name, &path, header_fit)?;
+                let first_number = files.last().map_or(1, |last| last.first_number + last.rows.len());
+                let source = (entries.len() > 1).then(|| short_name.clone());
+                // Programs that write shards leave some empty.
+                if !rows.is_empty() {
+                    files.push(DataFile { name, entry, source, rows, format, first_number });
+                }
+            }
+            if files.last().is_none_or(|last| last.entry != entry) {
+                return Err(bad_input!("{text}: it has no rows"));
+            }
+            revisions.push(found.revision);
+            warnings.extend(found.warnings);
+        }
+        Ok(Self { name: entries.join(", "), files, revisions: revisions.into(), warnings })
     }
-    Ok(DataFile { name: source.to_owned(), rows, format, revision })
-}
 
-fn read_rows(source: &str, header_fit: HeaderFit<'_>) -> Result<((Vec<Row>, Format), Option<String>)> {
-    let named = |fault: String| bad_input!("{source}: {fault}");
-    let from_json = |text: &str| json::rows(text, header_fit).map(|rows| (rows, Format::Json));
-    if source.starts_with("builtin:") {
-        let (_, text) = BUILTIN
-            .iter()
-            .find(|(name, _)| *name == source)
-            .ok_or_else(|| named(format!("the built-in data are {} and {}", BUILTIN[0].0, BUILTIN[1].0)))?;
-        return Ok((from_json(text).map_err(named)?, None));
+    pub fn rows(&self) -> usize {
+        self.files.iter().map(|file| file.rows.len()).sum()
     }
-    let extension = Path::new(source).extension().unwrap_or_default().to_ascii_lowercase();
-    let mut revision = None;
-    let mut path = || -> Result<PathBuf> {
-        if is_local(source) {
-            return Ok(source.into());
-        }
-        let fetched = hub::dataset_file(source)?;
-        revision = fetched.revision;
-        Ok(fetched.path)
-    };
-    let rows = match extension.to_str() {
-        Some("jsonl" | "ndjson" | "json") => read_text(&path()?).and_then(|text| from_json(&text)),
-        Some("csv" | "tsv" | "txt") => read_text(&path()?).and_then(|text| table::rows(&text, header_fit)),
-        Some("parquet") => parquet::rows(&path()?).map(|rows| (rows, Format::Parquet)),
-        other => Err(unknown_format(Path::new(source), other.unwrap_or_default())),
-    };
-    Ok((rows.map_err(named)?, revision))
 }
 
-fn unknown_format(path: &Path, extension: &str) -> String {
-    let saved_by_datasets = ["state.json", "dataset_dict.json"].iter().any(|file| path.join(file).exists());
-    let cure = match extension {
-        _ if saved_by_datasets => {
-            ". Convert a split with datasets.load_from_disk(ITS_FOLDER).to_parquet(\"train.parquet\")"
-        }
-        "arrow" | "feather" | "ipc" => {
-            ". Convert an Arrow file with datasets.Dataset.from_file(FILE).to_parquet(\"train.parquet\"), or, if it is \
-             in the Feather form, with pandas.read_feather(FILE).to_parquet(\"train.parquet\")"
-        }
-        "gz" | "zst" | "bz2" | "xz" | "zip" => ". Unpack this one first",
-        "xlsx" | "xls" | "ods" => ". Save the sheet as CSV in UTF-8",
-        _ => "",
-    };
-    format!("name one file that ends in .jsonl, .json, .parquet, .csv or .tsv{cure}")
-}
-
-pub fn read_json(path: &Path) -> Result<Vec<Row>, String> {
-    json::rows(&read_text(path)?, &|_| 0)
-}
-
-fn read_text(path: &Path) -> Result<String, String> {
-    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
-        (text, _, true) => {
-            let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
-            Err(format!("line {line} is not UTF-8; save the file with that encoding"))
-        }
+impl DataFile {
+    /// Numbers count from 1, and on through all the files.
+    pub fn numbered(&self) -> impl Iterator<Item = (usize, &Row)> {
+        (self.first_number..).zip(&self.rows)
     }
 }

@@ -6,6 +6,7 @@
 //!                     refs/REVISION            the commit of a branch or tag
 //!                     .no_exist/COMMIT/FILE    the commit has no such file
 //!                     .not_served/COMMIT/FILE  a mirror had no such file (ours alone)
+//!                     .listings/COMMIT         the names of all the commit's files, as JSON (ours alone)
 //! .locks/models--OWNER--NAME/ETAG.lock         held by whoever downloads the blob
 //! ```
 //!
@@ -67,6 +68,14 @@ impl Cache {
             }
         }
         files
+    }
+
+    pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        serde_json::from_slice(&fs::read(self.folder.join(".listings").join(commit)).ok()?).ok()
+    }
+
+    pub fn set_listing(&self, commit: &str, files: &[String]) -> io::Result<()> {
+        self.put(&self.folder.join(".listings").join(commit), |path| fs::write(path, serde_json::to_vec(files)?))
     }
 
     pub fn is_absent(&self, commit: &str, file: &str, absence: Absence) -> bool {

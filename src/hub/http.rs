@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -95,6 +96,21 @@ impl Client {
         let response = responses.pop().expect("there is at least one response");
         let start = if response.status() == 206 { offset } else { 0 };
         Ok((response.into_body().into_reader(), start))
+    }
+
+    /// An answer of the API, and the query of its next page. The link's host is ignored, as mirrors leave it the hub's.
+    pub fn json<T: DeserializeOwned>(&self, path: &str) -> Result<(T, Option<String>), Fault> {
+        let mut responses = self.follow(Method::GET, path, 0, environment::metadata_timeout())?;
+        let response = responses.pop().expect("there is at least one response");
+        let next = header(&response, "link").and_then(|links| {
+            let link = links.split('<').find(|link| link.contains("rel=\"next\""))?;
+            Some(link.split_once('>')?.0.split_once('?')?.1.to_owned())
+        });
+        match serde_json::from_reader(io::BufReader::new(response.into_body().into_reader())) {
+            Ok(answer) => Ok((answer, next)),
+            Err(error) if error.is_io() => Err(Fault::Network(error.to_string())),
+            Err(error) => Err(Fault::Protocol(format!("its answer is not the JSON that a hub gives: {error}"))),
+        }
     }
 
     /// Every response on the way to the file.

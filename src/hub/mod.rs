@@ -1,6 +1,8 @@
 //! Models and data files from the Hugging Face hub, through the cache that Python's `huggingface_hub` keeps.
 
+mod api;
 mod cache;
+mod dataset;
 mod download;
 mod environment;
 mod http;
@@ -15,9 +17,10 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::error::bad_input;
+pub use dataset::DatasetUrl;
 pub use name::{DATASET_PREFIX, at_commit, split_revision};
 use name::{Name, stays_inside};
-use repository::{Repository, Snapshot};
+use repository::{Probe, Repository, Snapshot};
 
 const OPTIONAL_MODEL_FILES: [&str; 3] = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"];
 /// Training never reads these, but without them an export could not be shown an image.
@@ -41,14 +44,8 @@ pub fn model_folder(name: &str) -> Result<Fetched> {
     }
     let name = Name::of_model(name)
         .ok_or_else(|| bad_input!("the model {name} is neither a folder nor a hub id such as Qwen/Qwen3-0.6B"))?;
-    Repository::open(name)?.fetch("config.json", model_files)
-}
-
-/// `url` is `hf://datasets/OWNER/NAME/FILE`, with an optional `@REVISION` after the name.
-pub fn dataset_file(url: &str) -> Result<Fetched> {
-    let (name, file) = Name::of_dataset_file(url)
-        .ok_or_else(|| bad_input!("{url} does not have the form {DATASET_PREFIX}OWNER/NAME/FILE"))?;
-    Repository::open(name)?.fetch(file, |snapshot| snapshot.require(file))
+    let (path, commit) = Repository::open(name)?.fetch(Probe::File("config.json"), model_files)?;
+    Ok(Fetched { path, revision: Some(commit) })
 }
 
 fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {

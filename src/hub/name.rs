@@ -1,6 +1,8 @@
 //! How users name a repository, and how the hub and its cache spell that name.
 
 pub const DATASET_PREFIX: &str = "hf://datasets/";
+/// The branch into which the hub converts a data set's `main`.
+pub const PARQUET_COPY: &str = "refs/convert/parquet";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -22,14 +24,14 @@ impl Name {
         Self::parse(Kind::Model, text)
     }
 
-    /// The data set, and the file in it.
-    pub fn of_dataset_file(url: &str) -> Option<(Self, &str)> {
-        let rest = url.strip_prefix(DATASET_PREFIX)?;
+    /// The data set, and the path in it, which may be empty.
+    pub fn of_dataset(url: &str) -> Option<(Self, &str)> {
+        let rest = url.strip_prefix(DATASET_PREFIX)?.trim_end_matches('/');
         // The hub's own revisions, such as refs/convert/parquet and refs/pr/1, hold two slashes.
         let is_hub_ref = rest.split('/').nth(1)?.ends_with("@refs");
-        let (slash, _) = rest.match_indices('/').nth(if is_hub_ref { 3 } else { 1 })?;
-        let file = &rest[slash + 1..];
-        stays_inside(file).then_some((Self::parse(Kind::Dataset, &rest[..slash])?, file))
+        let slash = rest.match_indices('/').nth(if is_hub_ref { 3 } else { 1 });
+        let (name, path) = slash.map_or((rest, ""), |(slash, _)| (&rest[..slash], &rest[slash + 1..]));
+        (path.is_empty() || stays_inside(path)).then_some((Self::parse(Kind::Dataset, name)?, path))
     }
 
     fn parse(kind: Kind, text: &str) -> Option<Self> {
@@ -51,12 +53,18 @@ impl Name {
         let file: Vec<_> = file.split('/').map(percent_encode).collect();
         format!("{kind}/{}/resolve/{}/{}", self.id, percent_encode(revision), file.join("/"))
     }
+
+    /// Where the hub's API answers about a `revision`, relative to its endpoint.
+    pub fn api_path(&self, subject: &str, revision: &str) -> String {
+        let kind = if self.kind == Kind::Model { "models" } else { "datasets" };
+        format!("/api/{kind}/{}/{subject}/{}", self.id, percent_encode(revision))
+    }
 }
 
-/// A model's hub id, or a data file's address, at `commit` in place of its own revision. Other text stays as it is.
+/// A model's hub id, or an address in a data set, at `commit` in place of its own revision. Other text stays as it is.
 pub fn at_commit(text: &str, commit: &str) -> String {
-    if let Some((name, file)) = Name::of_dataset_file(text) {
-        return format!("{DATASET_PREFIX}{}@{commit}/{file}", name.id);
+    if let Some((name, path)) = Name::of_dataset(text) {
+        return format!("{DATASET_PREFIX}{}@{commit}/{path}", name.id).trim_end_matches('/').into();
     }
     Name::of_model(text).map_or(text.into(), |name| format!("{}@{commit}", name.id))
 }
@@ -95,10 +103,10 @@ fn revisions_and_files_are_encoded_as_the_hub_expects() {
         ("o/n@refs%2Fpr%2F1/a.csv", "refs%2Fpr%2F1/a.csv"),
     ] {
         let url = format!("{DATASET_PREFIX}{url}");
-        let (name, file) = Name::of_dataset_file(&url).unwrap();
+        let (name, file) = Name::of_dataset(&url).unwrap();
         assert_eq!(name.url_path(&name.revision, file), format!("/datasets/o/n/resolve/{path}"));
     }
-    for url in ["o/n", "o/n/", "o/n/../a.csv", "o/n@/a.csv", "o/n@..%2Fx/a.csv", "../n/a.csv"] {
-        assert!(Name::of_dataset_file(&format!("{DATASET_PREFIX}{url}")).is_none(), "{url}");
+    for url in ["o", "o/", "o/n/../a.csv", "o/n@/a.csv", "o/n@..%2Fx/a.csv", "../n/a.csv"] {
+        assert!(Name::of_dataset(&format!("{DATASET_PREFIX}{url}")).is_none(), "{url}");
     }
 }

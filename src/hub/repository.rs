@@ -8,13 +8,22 @@ use anyhow::{Result, anyhow};
 use super::cache::{Absence, Cache};
 use super::download::Download;
 use super::http::{Backoff, Client, Fault, Metadata, Status};
-use super::name::{Kind, Name, is_commit};
-use super::{Fetched, environment};
+use super::name::{DATASET_PREFIX, Kind, Name, PARQUET_COPY, is_commit};
+use super::{api, environment};
 use crate::console;
 use crate::error::bad_input;
 
 /// Each costs a request, and a data set may have thousands of files.
 const MAX_FILES_CARRIED: usize = 100;
+/// What messages call a listing, where they would name a file.
+const LISTING: &str = "the list of files";
+
+/// What the hub is asked about, to learn a revision's commit.
+#[derive(Clone, Copy)]
+pub enum Probe<'a> {
+    File(&'a str),
+    Listing,
+}
 
 pub struct Repository {
     name: Name,
@@ -37,12 +46,16 @@ impl Repository {
         Ok(Self { cache: Cache::new(&environment::cache_root()?, &name), name, client })
     }
 
-    /// Runs `gather` on the revision's commit, which the hub is asked for through the file `probe`.
-    pub fn fetch(&self, probe: &str, gather: impl Fn(&Snapshot) -> Result<PathBuf>) -> Result<Fetched> {
-        let gather_at = |commit: &str, client: Option<&Client>| -> Result<Fetched> {
-            let path = gather(&Snapshot { repository: self, commit, client })?;
-            Ok(Fetched { path, revision: Some(commit.to_owned()) })
+    /// Runs `gather` on the revision's commit, and returns that too.
+    pub fn fetch<T>(&self, probe: Probe<'_>, gather: impl Fn(&Snapshot) -> Result<T>) -> Result<(T, String)> {
+        let gather_at = |commit: &str, client: Option<&Client>| -> Result<(T, String)> {
+            Ok((gather(&Snapshot { repository: self, commit, client })?, commit.to_owned()))
         };
+        let ask = |client: &Client| match probe {
+            Probe::File(file) => Ok(client.metadata(&self.name.url_path(&self.name.revision, file))?.commit),
+            Probe::Listing => api::commit(client, &self.name),
+        };
+        let probe = if let Probe::File(file) = probe { file } else { LISTING };
         let Name { id, revision, .. } = &self.name;
         if is_commit(revision) {
             return gather_at(revision, None).or_else(|_| gather_at(revision, self.client.as_ref()));
@@ -55,11 +68,11 @@ impl Repository {
 
         // With a whole copy at hand, a failing hub is not worth waiting for.
         let answer = match cached {
-            Some(_) => client.metadata(&self.name.url_path(revision, probe)),
-            None => self.metadata(client, revision, probe),
+            Some(_) => ask(client),
+            None => self.patiently(probe, || ask(client)),
         };
         let newest = match answer {
-            Ok(Metadata { commit, .. }) => gather_at(&commit, Some(client)).and_then(|fetched| {
+            Ok(commit) => gather_at(&commit, Some(client)).and_then(|fetched| {
                 // Last, so that the revision never leaves a whole snapshot for half of one.
                 self.move_revision(client, &commit).map_err(|error| self.failure(probe, error.into()))?;
                 Ok(fetched)
@@ -74,7 +87,7 @@ impl Repository {
         };
         match (newest, cached) {
             (Err(error), Some(cached)) => {
-                let commit = cached.revision.as_deref().unwrap_or_default();
+                let commit = &cached.1;
                 console::warn(format!("using the cached commit {commit} of {id}: {error}"));
                 Ok(cached)
             }
@@ -102,11 +115,12 @@ impl Repository {
         cache.set_commit_of(&name.revision, commit)
     }
 
-    fn metadata(&self, client: &Client, revision: &str, file: &str) -> Result<Metadata, Fault> {
+    /// Repeats a request about `file` while waiting may mend its fault.
+    fn patiently<T>(&self, file: &str, request: impl Fn() -> Result<T, Fault>) -> Result<T, Fault> {
         let mut backoff = Backoff::default();
         loop {
-            match client.metadata(&self.name.url_path(revision, file)) {
-                Ok(metadata) => return Ok(metadata),
+            match request() {
+                Ok(answer) => return Ok(answer),
                 Err(fault) => backoff.wait(&self.label(file), fault)?,
             }
         }
@@ -136,6 +150,10 @@ impl Repository {
         let Name { id, revision, .. } = &self.name;
         let has_token = self.client.as_ref().is_some_and(Client::has_token);
         match (status.error.as_deref(), status.code) {
+            (Some("RevisionNotFound"), _) if revision == PARQUET_COPY => bad_input!(
+                "the hub has no Parquet copy of {id}, as with a private or a very new data set. Name its files, as in \
+                 {DATASET_PREFIX}{id}/data/train-*.parquet"
+            ),
             (Some("RevisionNotFound"), _) => bad_input!("{id} has no revision {revision}"),
             (Some("GatedRepo"), _) if has_token => bad_input!(
                 "{id} is gated, and the token has no access: accept its terms on its hub page, \
@@ -174,6 +192,20 @@ impl Snapshot<'_> {
         self.repository.cache.file(self.commit, file).is_file()
     }
 
+    /// The names of all the commit's files, sorted.
+    pub fn listing(&self) -> Result<Vec<String>> {
+        let Self { repository, commit, client } = *self;
+        if let Some(files) = repository.cache.listing(commit) {
+            return Ok(files);
+        }
+        let client = client.ok_or_else(|| repository.not_cached(LISTING))?;
+        let files = repository.patiently(LISTING, || api::files(client, &repository.name, commit));
+        let files = files.map_err(|fault| repository.refusal(LISTING, fault))?;
+        // A cache that cannot be written only costs the same question next time.
+        repository.cache.set_listing(commit, &files).ok();
+        Ok(files)
+    }
+
     pub fn require(&self, file: &str) -> Result<PathBuf> {
         self.find(file)?.ok_or_else(|| self.lacks(file))
     }
@@ -195,7 +227,8 @@ impl Snapshot<'_> {
             return Ok(None);
         }
         let client = client.ok_or_else(|| repository.not_cached(file))?;
-        let metadata = match repository.metadata(client, commit, file) {
+        let (url_path, label) = (&repository.name.url_path(commit, file), &repository.label(file));
+        let metadata = match repository.patiently(file, || client.metadata(url_path)) {
             Ok(metadata) => metadata,
             Err(Fault::Status(status)) if is_absence(&status) => {
                 let absence = if status.error.is_some() { Absence::Certain } else { Absence::NotServed };
@@ -205,7 +238,6 @@ impl Snapshot<'_> {
             }
             Err(fault) => return Err(repository.refusal(file, fault)),
         };
-        let (url_path, label) = (&repository.name.url_path(commit, file), &repository.label(file));
         Download { client, url_path, metadata: &metadata, label }
             .store_in(cache)
             .and_then(|()| Ok(cache.link(commit, file, &metadata.etag)?))

@@ -93,6 +93,24 @@ pub fn leaves(table: &mut Table) -> Vec<(String, &mut Value)> {
     found
 }
 
+/// Every string by its key, with those in a list of paths.
+pub fn strings(table: &mut Table) -> Vec<(String, &mut String)> {
+    let mut found = Vec::new();
+    for (key, value) in leaves(table) {
+        let values = if PATHS.contains(&key.as_str()) && value.is_array() {
+            value.as_array_mut().map(Vec::as_mut_slice).unwrap_or_default()
+        } else {
+            std::slice::from_mut(value)
+        };
+        for value in values {
+            if let Value::String(text) = value {
+                found.push((key.clone(), text));
+            }
+        }
+    }
+    found
+}
+
 /// Refuses a key that no recipe has, and says what may have been meant.
 pub fn check_known(table: &mut Table) -> Result<()> {
     let (known, names) = (known(), Vec::from_iter(table.keys().cloned()));

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use toml::{Table, Value};
+use toml::Table;
 
 use super::{Builtin, Recipe, keys};
 use crate::data;
@@ -97,8 +97,7 @@ const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as
 fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
     const CHOICES: [&str; 7] = ["device", "precision", "weights", "kv", "kind", "scale", "schedule"];
     keys::check_known(table)?;
-    for (key, value) in keys::leaves(table) {
-        let Value::String(text) = value else { continue };
+    for (key, text) in keys::strings(table) {
         let is_path = keys::PATHS.contains(&key.as_str());
         // In double quotes TOML reads \boxed, \frac and data\train as control characters, without complaint.
         if text.contains(['\x08', '\x0c']) || (is_path && text.contains(char::is_control)) {

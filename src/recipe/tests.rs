@@ -107,12 +107,12 @@ fn paths_follow_the_file_or_the_working_directory() {
     std::fs::create_dir(folder.path().join("local")).unwrap();
     let recipe = from_file(folder.path(), "model.name = 'local'\ndata.train = './a.csv'").unwrap();
     assert_eq!(Path::new(&recipe.model.name), folder.path().join("local"));
-    assert_eq!(Path::new(&recipe.data.train), folder.path().join("a.csv"));
+    assert_eq!(Path::new(&recipe.data.train[0]), folder.path().join("a.csv"));
 
     let recipe = with(&["data.eval=b.csv"]).unwrap();
-    assert_eq!(Path::new(&recipe.data.eval.unwrap()), std::env::current_dir().unwrap().join("b.csv"));
+    assert_eq!(Path::new(&recipe.data.eval.unwrap()[0]), std::env::current_dir().unwrap().join("b.csv"));
     assert_eq!(
-        (&*recipe.model.name, &*recipe.data.train),
+        (&*recipe.model.name, &*recipe.data.train[0]),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "builtin:sums/train")
     );
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::Dataset;
+use crate::data::{Dataset, OneOrMany};
 use crate::inputs::Inputs;
 use crate::model::Model;
 use crate::recipe::Recipe;
@@ -14,9 +14,12 @@ pub struct Origin {
     pub weights_hash: String,
     pub teacher_revision: Option<String>,
     pub teacher_hash: Option<String>,
-    pub train_revision: Option<String>,
+    /// One for each entry.
+    #[serde(default)]
+    pub train_revision: OneOrMany<Option<String>>,
     pub train_hash: Option<String>,
-    pub eval_revision: Option<String>,
+    #[serde(default)]
+    pub eval_revision: OneOrMany<Option<String>>,
     pub eval_hash: Option<String>,
 }
 
@@ -27,9 +30,9 @@ impl Origin {
             weights_hash: inputs.model.fingerprint(),
             teacher_revision: inputs.teacher.as_ref().and_then(|teacher| teacher.revision.clone()),
             teacher_hash: inputs.teacher_model().map(Model::fingerprint),
-            train_revision: inputs.train.as_ref().and_then(|dataset| dataset.revision.clone()),
+            train_revision: inputs.train.as_ref().map(|dataset| dataset.revision.clone()).unwrap_or_default(),
             train_hash: inputs.train.as_ref().map(|dataset| dataset.hash.clone()),
-            eval_revision: inputs.eval.as_ref().and_then(|dataset| dataset.revision.clone()),
+            eval_revision: inputs.eval.as_ref().map(|dataset| dataset.revision.clone()).unwrap_or_default(),
             eval_hash: inputs.eval.as_ref().map(|dataset| dataset.hash.clone()),
         }
     }
@@ -46,9 +49,14 @@ impl Origin {
         if let (Some(teacher), Some(teacher_as_run)) = (&mut pinned.teacher, &as_run.teacher) {
             pin(&mut teacher.name, &teacher_as_run.name, &self.teacher_revision);
         }
-        pin(&mut pinned.data.train, &as_run.data.train, &self.train_revision);
+        let pin_each = |entries: &mut [String], as_run: &[String], commits: &[Option<String>]| {
+            for entry in entries {
+                as_run.iter().zip(commits).for_each(|(entry_as_run, commit)| pin(entry, entry_as_run, commit));
+            }
+        };
+        pin_each(&mut pinned.data.train, &as_run.data.train, &self.train_revision);
         if let (Some(eval), Some(eval_as_run)) = (&mut pinned.data.eval, &as_run.data.eval) {
-            pin(eval, eval_as_run, &self.eval_revision);
+            pin_each(eval, eval_as_run, &self.eval_revision);
         }
         pinned
     }

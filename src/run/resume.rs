@@ -87,7 +87,7 @@ impl Earlier {
 
     /// Every step is done, and so is the closing evaluation. Or `model/` is further on than this launch would get.
     pub fn is_finished(&self, recipe: &Recipe, folder: &RunFolder) -> bool {
-        let is_evaluated = recipe.data.eval.is_none() || Evaluations::read(folder).has(self.step());
+        let is_evaluated = !recipe.data.has_eval() || Evaluations::read(folder).has(self.step());
         let model_is_ahead = self.record.whole_model_step(folder) > Some(self.step().max(recipe.steps));
         (self.step() >= recipe.steps && is_evaluated) || model_is_ahead
     }

@@ -117,7 +117,7 @@ pub fn check_disk(folder: &RunFolder, recipe: &Recipe, trained: &Layout, model: 
     let (settings, present) = (recipe.checkpoint, Store(folder).steps()?.len() as u64);
     let saves = recipe.steps.div_ceil(settings.every).saturating_sub(done / settings.every);
     // The one being written stands beside the newest and the best.
-    let most = (settings.keep as u64).saturating_add(1 + u64::from(recipe.data.eval.is_some()));
+    let most = (settings.keep as u64).saturating_add(1 + u64::from(recipe.data.has_eval()));
     let more = saves.min(most.saturating_sub(present).max(1));
     let (each, final_model) = ((PARTS.len() * 4 * trained.elements()) as u64, 2 * model.elements() as u64);
     let needed = more.saturating_mul(each).saturating_add(final_model);

@@ -55,7 +55,8 @@ pub struct ProblemSet<'a> {
 
 impl Task for ProblemSet<'_> {
     fn problem_at(&self, position: u64) -> usize {
-        data::problem_index(Stream::Order.seed(self.recipe.seed), self.problems.len(), position)
+        let weights = self.recipe.data.weights.as_deref();
+        data::problem_at(Stream::Order.seed(self.recipe.seed), self.problems, weights, position)
     }
 
     fn roll_out(&self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {

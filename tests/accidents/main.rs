@@ -7,6 +7,7 @@ pub mod common;
 mod divergence;
 mod exports;
 mod folders;
+mod mixtures;
 mod revisions;
 mod signals;
 

@@ -1,6 +1,6 @@
 //! A Hugging Face hub on loopback that answers as the real one does, with a second host that stores large files.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{env, fs, thread};
 
+use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -18,6 +19,8 @@ pub const TOKEN: &str = "hf_accepted";
 pub const UNACCEPTED_TOKEN: &str = "hf_unaccepted";
 /// A fine-grained token that may read no gated repository.
 pub const NARROW_TOKEN: &str = "hf_narrow";
+/// The real hub lists 1,000 entries a page.
+const PAGE: usize = 4;
 
 pub struct Hub {
     pub endpoint: String,
@@ -31,6 +34,7 @@ pub struct Request {
     pub method: String,
     /// Without the query.
     pub path: String,
+    query: String,
     pub to_storage: bool,
     pub token: Option<String>,
     pub range_start: Option<usize>,
@@ -57,6 +61,7 @@ pub enum Mishap {
 
 #[derive(Default)]
 struct State {
+    endpoint: String,
     storage: String,
     repositories: HashMap<String, Repository>,
     rules: Vec<Rule>,
@@ -65,7 +70,8 @@ struct State {
 
 #[derive(Default)]
 struct Repository {
-    main: String,
+    /// Each branch's commit.
+    branches: HashMap<String, String>,
     commits: HashMap<String, BTreeMap<String, Vec<u8>>>,
     gated: bool,
 }
@@ -88,7 +94,8 @@ impl Hub {
     pub fn start() -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [endpoint, storage] = listeners.each_ref().map(|host| format!("http://{}", host.local_addr().unwrap()));
-        let state = Arc::new(Mutex::new(State { storage: storage.clone(), ..State::default() }));
+        let state =
+            Arc::new(Mutex::new(State { endpoint: endpoint.clone(), storage: storage.clone(), ..State::default() }));
         for (listener, is_storage) in listeners.into_iter().zip([false, true]) {
             let state = state.clone();
             thread::spawn(move || {
@@ -105,11 +112,17 @@ impl Hub {
     pub fn publish(&self, id: &str, folder: &Path) -> String {
         let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
         let files = paths.map(|path| (path.file_name().unwrap().to_str().unwrap().into(), fs::read(path).unwrap()));
+        self.commit(id, "main", files.collect())
+    }
+
+    /// Commits these files, by their paths, and moves `branch` there.
+    pub fn commit(&self, id: &str, branch: &str, files: BTreeMap<String, Vec<u8>>) -> String {
         let mut state = self.state.lock().unwrap();
         let repository = state.repositories.entry(id.to_owned()).or_default();
-        repository.main = format!("{:x}", Sha1::digest(format!("{id} {}", repository.main)));
-        repository.commits.insert(repository.main.clone(), files.collect());
-        repository.main.clone()
+        let commit = format!("{:x}", Sha1::digest(format!("{id} {}", repository.commits.len())));
+        repository.commits.insert(commit.clone(), files);
+        repository.branches.insert(branch.to_owned(), commit.clone());
+        commit
     }
 
     pub fn gate(&self, id: &str) {
@@ -194,9 +207,12 @@ fn read_request(stream: &TcpStream, to_storage: bool) -> Option<Request> {
         fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     };
     let (method, target) = head.first()?.split_once(' ')?;
+    let target = target.split(' ').next()?;
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
     Some(Request {
         method: method.to_owned(),
-        path: target.split(['?', ' ']).next()?.to_owned(),
+        path: path.to_owned(),
+        query: query.to_owned(),
         to_storage,
         token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
         range_start: header("range").and_then(|value| value.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()),
@@ -216,11 +232,14 @@ impl State {
     }
 
     /// `/ID/resolve/REVISION/FILE` redirects to `/api/resolve-cache/ID/at/COMMIT/FILE` or `/xet/ID/at/COMMIT/FILE`.
+    /// `/api/ID/revision/REVISION` and `/api/ID/tree/REVISION` describe a repository.
     fn answer(&self, request: &Request) -> Reply {
         let redirected = request.path.strip_prefix("/api/resolve-cache/").or(request.path.strip_prefix("/xet/"));
         let parts = redirected.map_or(request.path[1..].split_once("/resolve/"), |path| path.split_once("/at/"));
-        let Some((id, rest)) = parts else { return Reply::text(404, "No such page") };
-        let (revision, file) = rest.split_once('/').unwrap();
+        let api = request.path.strip_prefix("/api/").filter(|_| redirected.is_none());
+        let described = api.and_then(|path| path.split_once("/revision/").or(path.split_once("/tree/")));
+        let Some((id, rest)) = described.or(parts) else { return Reply::text(404, "No such page") };
+        let (revision, file) = rest.split_once('/').unwrap_or((rest, ""));
 
         let token = request.token.as_deref();
         if token.is_some_and(|token| ![TOKEN, UNACCEPTED_TOKEN, NARROW_TOKEN].contains(&token)) {
@@ -229,8 +248,8 @@ impl State {
         let Some(repository) = self.repositories.get(id) else {
             return Reply::error(if token.is_some() { 404 } else { 401 }, "RepoNotFound");
         };
-        // Addresses in storage are signed, and need no token.
-        if repository.gated && !request.path.starts_with("/xet/") {
+        // Addresses in storage are signed, and need no token. Nor does the list of a gated repository's files.
+        if repository.gated && described.is_none() && !request.path.starts_with("/xet/") {
             match token {
                 None => return Reply::error(401, "GatedRepo"),
                 Some(UNACCEPTED_TOKEN) => return Reply::error(403, "GatedRepo"),
@@ -240,8 +259,11 @@ impl State {
                 Some(_) => {}
             }
         }
-        let commit = if revision == "main" { &repository.main } else { revision };
+        let commit = repository.branches.get(&revision.replace("%2F", "/")).map_or(revision, String::as_str);
         let Some(files) = repository.commits.get(commit) else { return Reply::error(404, "RevisionNotFound") };
+        if described.is_some() {
+            return self.describe(request, commit, files);
+        }
         let commit_header = format!("X-Repo-Commit: {commit}");
         let Some(contents) = files.get(file) else { return Reply::error(404, "EntryNotFound").with(commit_header) };
 
@@ -259,6 +281,32 @@ impl State {
             (true, false) => Reply::contents(contents, request).with(commit_header).with(format!("ETag: \"{etag}\"")),
             (true, true) => Reply::contents(contents, request).with(format!("ETag: \"{xet_hash}\"")),
         }
+    }
+
+    fn describe(&self, request: &Request, commit: &str, files: &BTreeMap<String, Vec<u8>>) -> Reply {
+        if request.path.contains("/revision/") {
+            let siblings: Vec<_> = files.keys().map(|file| json!({"rfilename": file})).collect();
+            return Reply::text(200, &json!({"sha": commit, "siblings": siblings}).to_string());
+        }
+        let parameter = |name| request.query.split('&').find_map(|pair| pair.strip_prefix(name));
+        let folders =
+            files.keys().flat_map(|file| file.match_indices('/').map(|(slash, _)| ("directory", &file[..slash])));
+        let mut entries: BTreeSet<_> = folders.chain(files.keys().map(|file| ("file", file.as_str()))).collect();
+        entries.retain(|(_, path)| parameter("recursive=").is_some() || !path.contains('/'));
+
+        let start = parameter("cursor=").map_or(0, |cursor| cursor.parse().unwrap());
+        let page = entries.iter().skip(start).take(PAGE).map(|(kind, path)| json!({"type": kind, "path": path}));
+        let reply = Reply::text(200, &json!(page.collect::<Vec<_>>()).to_string());
+        if start + PAGE >= entries.len() {
+            return reply;
+        }
+        let recursive = parameter("recursive=").map_or(String::new(), |value| format!("recursive={value}&"));
+        reply.with(format!(
+            "Link: <{}{}?{recursive}cursor={}>; rel=\"next\"",
+            self.endpoint,
+            request.path,
+            start + PAGE
+        ))
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::model::Model;
+use crate::sequence::Transcript;
 
 const CHAT: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}\
                     {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}</s>;{% endfor %}\
@@ -26,9 +27,11 @@ impl Reader {
 
     fn load_file(&self, path: &str, split: Split) -> Result<Dataset> {
         let supervision = Supervision::new(&self.model, self.completion_field, 200)?;
-        let (settings, tokenizer) = (&self.settings, &self.model.tokenizer);
+        let train = OneOrMany::One(path.to_owned());
+        let settings = &DataSettings { eval: Some(train.clone()), train, ..self.settings.clone() };
+        let tokenizer = &self.model.tokenizer;
         Loader { settings, tokenizer, needs: MATH, supervision: Some(&supervision), as_version_1: false }
-            .load(path, split)
+            .load_split(split)
     }
 
     fn load(&self, rows: &[Value], split: Split) -> Result<Dataset> {
@@ -138,7 +141,7 @@ fn long_rows_are_left_out_and_counted() {
     let rows = [3, 300].map(|length| json!({"prompt": "Q", "completion": "a".repeat(length)}));
     let dataset = Reader::new(CHAT).load(&rows, Split::Train).unwrap();
     assert_eq!((dataset.problems.len(), dataset.too_long), (1, 1));
-    assert!(dataset.warnings[0].contains("rollout.max_tokens together (200)"), "{:?}", dataset.warnings);
+    assert!(dataset.warnings[0].contains("rollout.max_tokens together, 200"), "{:?}", dataset.warnings);
 }
 
 #[test]

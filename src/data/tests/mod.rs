@@ -1,5 +1,6 @@
 mod demonstrations;
 mod formats;
+mod mixtures;
 mod prompts;
 mod references;
 
@@ -7,8 +8,12 @@ use std::sync::LazyLock;
 
 use serde_json::json;
 
+use anyhow::Result;
+
+use super::settings::Split;
 use super::*;
 use crate::error::BadInput;
+use crate::model::Tokenizer;
 use crate::reward::MathGrader;
 use crate::tiny_model::{BOS, TinyModel};
 
@@ -28,7 +33,8 @@ fn tokenizer_of(model: TinyModel) -> Tokenizer {
 static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer_of(TinyModel::qwen2().byte_level()));
 
 fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
-    Loader { settings, tokenizer, needs, supervision: None, as_version_1: false }.load(source, Split::Train)
+    let settings = &DataSettings { train: OneOrMany::One(source.into()), ..settings.clone() };
+    Loader { settings, tokenizer, needs, supervision: None, as_version_1: false }.load_split(Split::Train)
 }
 
 /// `settings` is the text of a `[data]` table.

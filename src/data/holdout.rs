@@ -1,0 +1,61 @@
+//! `data.holdout`: training rows that become the evaluation set.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+
+use super::problem::Problem;
+use super::reader::RowReader;
+use super::source::Collection;
+use crate::error::bad_input;
+use crate::random::draw;
+
+#[derive(Default)]
+pub struct Holdout {
+    /// In the order of choice, so that the first few are a fair sample too.
+    pub problems: Vec<Problem>,
+    numbers: HashSet<usize>,
+}
+
+impl Holdout {
+    /// The rows go by a shuffle of their numbers that no seed changes, so that runs can be compared, and RL is not
+    /// evaluated on what its warm start learned. `readers` has one for each file.
+    pub fn choose(count: usize, collection: &Collection, readers: &[RowReader<'_>]) -> Result<Self> {
+        let files = collection.files.iter().zip(readers);
+        let mut rows: Vec<_> = files.flat_map(|(file, reader)| file.numbered().map(move |row| (row, reader))).collect();
+        rows.sort_by_key(|&((number, _), _)| draw(0, number as u64));
+
+        let (mut problems, mut prompts, mut first_fault) = (Vec::new(), HashSet::new(), None);
+        for ((number, row), reader) in rows {
+            match reader.problem(&row.cells, number) {
+                Ok(Some(problem)) if prompts.insert(problem.prompt.clone()) => problems.push(problem),
+                Ok(_) => {}
+                Err(fault) => _ = first_fault.get_or_insert(format!(" ({}: {fault})", row.place)),
+            }
+            if problems.len() == count {
+                return Ok(Self { numbers: problems.iter().map(|problem| problem.number).collect(), problems });
+            }
+        }
+        Err(bad_input!(
+            "data.holdout is {count}, but {} has only {} different prompts that can be evaluated{}",
+            collection.name,
+            problems.len(),
+            first_fault.unwrap_or_default()
+        ))
+    }
+
+    pub fn has(&self, number: usize) -> bool {
+        self.numbers.contains(&number)
+    }
+
+    /// Takes the other rows with a held-out prompt out of training. Returns a warning if there were any.
+    pub fn remove_copies(&self, train: &mut Vec<Problem>) -> Option<String> {
+        fn question(problem: &Problem) -> &str {
+            problem.prompt.strip_suffix(&problem.prefill).unwrap_or(&problem.prompt)
+        }
+        let (held, before) = (self.problems.iter().map(question).collect::<HashSet<_>>(), train.len());
+        train.retain(|problem| !held.contains(question(problem)));
+        let copies = before - train.len();
+        (copies > 0).then(|| format!("{copies} more rows have a prompt of data.holdout's, and are not trained on"))
+    }
+}
