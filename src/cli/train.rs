@@ -9,8 +9,8 @@ use clap::Args;
 use super::Overrides;
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
-use crate::recipe::{Builtin, Source};
-use crate::run::{self, Launch, RunFolder};
+use crate::recipe::{Baseline, Builtin, Source};
+use crate::run::{self, Launch, Record, RunFolder};
 use crate::{backend, console};
 
 const EXAMPLES: &str = "\
@@ -60,10 +60,15 @@ impl Train {
             // The stored recipe may name another device.
             (source, device, reason) = (Source::File(folder.recipe()), None, ", stored with the run");
         }
+        let is_resumed = self.resume && folder.holds_run();
+        let mut baseline = if is_resumed { Record::read(&folder)?.baseline()? } else { Baseline::default() };
+        if matches!(source, Source::Builtin(builtin) if baseline.has_other(builtin)) {
+            reason = ", as it was when this run began";
+        }
         console::note(format!("Using {source}{reason}"));
-        let recipe = source.load(&self.overrides.set)?;
+        let recipe = source.load_on(&mut baseline, &self.overrides.set)?;
         let Self { resume, allow_changes, .. } = self;
-        run::train(&recipe, device, &Launch { folder, resume, allow_changes, interrupt, at: launched })
+        run::train(&recipe, device, &Launch { folder, resume, allow_changes, baseline, interrupt, at: launched })
     }
 
     fn with_folder(&self, source: Source) -> (Source, RunFolder) {

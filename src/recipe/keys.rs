@@ -111,11 +111,14 @@ pub fn strings(table: &mut Table) -> Vec<(String, &mut String)> {
     found
 }
 
+/// `reward.0.kind` becomes `reward.kind`.
+pub fn without_index(key: &str) -> String {
+    key.split('.').filter(|part| part.parse::<usize>().is_err()).collect::<Vec<_>>().join(".")
+}
+
 /// Refuses a key that no recipe has, and says what may have been meant.
 pub fn check_known(table: &mut Table) -> Result<()> {
     let (known, names) = (known(), Vec::from_iter(table.keys().cloned()));
-    let without_index =
-        |key: &str| key.split('.').filter(|part| part.parse::<usize>().is_err()).collect::<Vec<_>>().join(".");
     let mut keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
     match keys.find(|key| !known.contains(key)) {
         Some(key) => Err(bad_input!("unknown key `{key}`; {}", suggest(&key, &known))),
@@ -142,7 +145,7 @@ pub fn set(recipe: &mut Table, assignment: &str) -> Result<()> {
 
 /// The recipe's only reward, or the one at `index`. The index after the last adds one.
 fn reward(recipe: &mut Table, index: Option<usize>) -> Result<&mut Table> {
-    let default = Value::try_from([RewardSettings::default()])?;
+    let default = Value::from(vec![Table::new()]);
     let not_a_list = || bad_input!("`reward` must be a list of tables, each headed [[reward]]");
     let rewards = recipe.entry("reward").or_insert(default).as_array_mut().ok_or_else(not_a_list)?;
     let count = rewards.len();

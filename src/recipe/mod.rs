@@ -1,5 +1,6 @@
 //! The recipe: parsed, overridden and validated once, then only read.
 
+mod baseline;
 mod builtin;
 mod changes;
 mod keys;
@@ -11,6 +12,7 @@ mod supervision;
 mod tests;
 mod validate;
 
+pub use baseline::Baseline;
 pub use builtin::Builtin;
 pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
 pub use source::Source;

@@ -6,7 +6,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result};
 use toml::Table;
 
-use super::{Builtin, Recipe, keys};
+use super::{Baseline, Builtin, Recipe, keys};
 use crate::data;
 use crate::error::bad_input;
 
@@ -48,20 +48,24 @@ impl Source {
         })
     }
 
+    /// With this release's defaults and built-in recipes.
     pub fn load(&self, assignments: &[String]) -> Result<Recipe> {
+        self.load_on(&mut Baseline::default(), assignments)
+    }
+
+    pub fn load_on(&self, baseline: &mut Baseline, assignments: &[String]) -> Result<Recipe> {
         let here = std::env::current_dir().context("cannot find the working directory")?;
         let folder = match self {
             Self::File(file) => path::absolute(file)?.parent().map_or_else(|| here.clone(), Path::to_path_buf),
             _ => here.clone(),
         };
-        let mut table = self.parse(&folder).with_context(|| self.to_string())?;
+        let mut table = self.parse(baseline, &folder).with_context(|| self.to_string())?;
         for assignment in assignments {
             let applied = keys::set(&mut table, assignment).and_then(|()| tidy(&mut table, &here));
             applied.with_context(|| format!("--set {assignment}"))?;
         }
         let finish = || -> Result<Recipe> {
-            let refuse = |error: toml::de::Error| bad_input!("{}", error.to_string().trim().replace('\n', " "));
-            let mut recipe: Recipe = table.try_into().map_err(refuse)?;
+            let mut recipe = baseline.complete(table)?;
             let runs_a_command = recipe.reward.iter().any(|reward| reward.command.is_some());
             recipe.reward_folder = recipe.reward_folder.or(runs_a_command.then_some(folder));
             recipe.validate()?;
@@ -70,10 +74,10 @@ impl Source {
         finish().with_context(|| format!("{self}{}", if assignments.is_empty() { "" } else { ", with --set" }))
     }
 
-    fn parse(&self, folder: &Path) -> Result<Table> {
+    fn parse(&self, baseline: &mut Baseline, folder: &Path) -> Result<Table> {
         let text = match self {
             Self::File(path) => std::fs::read_to_string(path).map_err(|cause| bad_input!("cannot be read: {cause}"))?,
-            Self::Builtin(recipe) => recipe.text.into(),
+            Self::Builtin(recipe) => baseline.text_of(*recipe),
             Self::Defaults => String::new(),
         };
         let parsed = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").parse::<Table>();

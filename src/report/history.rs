@@ -63,10 +63,13 @@ impl History {
         if !folder.holds_run() && !folder.metrics().exists() {
             return Err(bad_input!("{} is not a run folder: it has no metrics.jsonl", path.display()));
         }
+        let record = folder.holds_run().then(|| Record::read(&folder)).transpose()?;
+        let mut baseline = record.as_ref().map(Record::baseline).transpose()?.unwrap_or_default();
+        let recipe = || Source::File(folder.recipe()).load_on(&mut baseline, &[]);
         Ok(Self {
             name: path.components().as_path().display().to_string(),
-            recipe: folder.recipe().exists().then(|| Source::File(folder.recipe()).load(&[])).transpose()?,
-            on_gpu: folder.holds_run().then(|| Record::read(&folder)).transpose()?.map(|record| record.on_gpu),
+            recipe: folder.recipe().exists().then(recipe).transpose()?,
+            on_gpu: record.map(|record| record.on_gpu),
             steps: read_in_step_order(&folder.metrics())?,
             evals: read_in_step_order(&folder.evaluations())?,
             folder,

@@ -15,7 +15,7 @@ use crate::error::bad_input;
 use crate::model::{
     Blocks, Config, Formats, Layout, Model, Role, Rounded, Stored, StoredType, TensorSpec, WeightSource, merge_lora,
 };
-use crate::recipe::{Recipe, Source};
+use crate::recipe::Recipe;
 use crate::{console, hub};
 
 #[derive(Clone, Copy, Debug)]
@@ -86,7 +86,7 @@ impl Trained {
         let base = if record.origin.weights_hash == latest.origin.weights_hash {
             // The stored recipe may have been edited to say where the starting model went.
             let as_run = latest.recipe(&folder)?;
-            let edited = Source::File(folder.recipe()).load(&[]).unwrap_or_else(|_| as_run.clone());
+            let edited = latest.edited_recipe(&folder, &[]).unwrap_or_else(|_| as_run.clone());
             latest.origin.pin(&edited, &as_run).model.name
         } else {
             record.origin.pin(&recipe, &recipe).model.name

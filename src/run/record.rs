@@ -14,7 +14,7 @@ use crate::backend::MemoryPlan;
 use crate::error::bad_input;
 use crate::files::replace_file;
 use crate::model::{Model, ModelFiles};
-use crate::recipe::{Recipe, Source};
+use crate::recipe::{Baseline, Recipe, Source};
 
 pub const FORMAT_VERSION: u64 = 2;
 
@@ -47,6 +47,7 @@ pub struct Record {
     pub model_files: Vec<String>,
     /// As it was run. `recipe.toml` holds the same text, but users may edit that.
     pub recipe: Option<String>,
+    pub baseline: Option<Baseline>,
 }
 
 impl Record {
@@ -77,13 +78,24 @@ impl Record {
         replace_file(&folder.record(), serde_json::to_string_pretty(self)? + "\n")
     }
 
+    /// The defaults and built-in recipes that apply to this run.
+    pub fn baseline(&self) -> Result<Baseline> {
+        match (&self.baseline, &self.recipe) {
+            (Some(baseline), Some(stored)) => baseline.clone().with_later_keys(stored),
+            _ => Ok(Baseline::version_1()),
+        }
+    }
+
     /// The recipe that the checkpoints were trained with.
     pub fn recipe(&self, folder: &RunFolder) -> Result<Recipe> {
-        match &self.recipe {
-            Some(text) => toml::from_str(text)
-                .map_err(|cause| bad_input!("cannot read the recipe in {}: {cause}", folder.record().display())),
-            None => Source::File(folder.recipe()).load(&[]),
-        }
+        let Some(text) = &self.recipe else { return self.edited_recipe(folder, &[]) };
+        let read = || self.baseline()?.complete(text.parse()?);
+        read().map_err(|cause| bad_input!("cannot read the recipe in {}: {cause}", folder.record().display()))
+    }
+
+    /// The run's `recipe.toml` as it stands now.
+    pub fn edited_recipe(&self, folder: &RunFolder, assignments: &[String]) -> Result<Recipe> {
+        Source::File(folder.recipe()).load_on(&mut self.baseline()?, assignments)
     }
 
     /// The ids that end this run's answers, whatever a new run on `model` would take. Version 1 took the EOS ids.

@@ -26,13 +26,15 @@ use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::model::{Layout, Model, ModelFiles};
 use crate::progress::Progress;
-use crate::recipe::Recipe;
+use crate::recipe::{Baseline, Recipe};
 use crate::train::{State, Trainer, start_adapter};
 
 pub struct Launch {
     pub folder: RunFolder,
     pub resume: bool,
     pub allow_changes: bool,
+    /// What the recipe was loaded on.
+    pub baseline: Baseline,
     pub interrupt: Interrupt,
     /// When the process started.
     pub at: Instant,
@@ -76,7 +78,7 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     let device = device?;
     let (trainer, plan) = load_trainer(recipe, &*device, &inputs, earlier.as_ref(), launch)?;
     let step = trainer.state.step;
-    let mut record = new_record(recipe, origin, &inputs.model, &*device, plan, build)?;
+    let mut record = new_record(recipe, origin, &inputs.model, &*device, plan, build, &launch.baseline)?;
     if let Some(earlier) = earlier {
         earlier.give_notices(&record, recipe);
         record.has_saved = true;
@@ -170,6 +172,7 @@ fn new_record(
     device: &dyn Device,
     memory_plan: MemoryPlan,
     build: Option<String>,
+    baseline: &Baseline,
 ) -> Result<Record> {
     Ok(Record {
         format_version: record::FORMAT_VERSION,
@@ -186,6 +189,7 @@ fn new_record(
         model_step: None,
         model_files: Vec::new(),
         recipe: Some(toml::to_string(recipe)?),
+        baseline: Some(baseline.clone()),
     })
 }
 

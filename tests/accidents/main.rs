@@ -1,4 +1,4 @@
-//! What happens around a run: signals, moved and edited folders, and weights that diverge.
+//! What happens around a run: signals, moved and edited folders, new releases, and weights that diverge.
 #![cfg(unix)]
 
 mod changes;
@@ -8,6 +8,7 @@ mod divergence;
 mod exports;
 mod folders;
 mod mixtures;
+mod releases;
 mod revisions;
 mod signals;
 
