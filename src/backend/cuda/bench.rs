@@ -68,7 +68,7 @@ impl Workbench {
     }
 
     /// The median of several timings, after one that warms up.
-    fn seconds(&self, launches: impl FnOnce() -> Result<()>) -> Result<f64> {
+    fn seconds(&self, launches: impl Fn() -> Result<()>) -> Result<f64> {
         const TIMINGS: usize = 5;
         const REPLAYS: usize = 4;
         let graph = self.gpu.capture(launches)?;

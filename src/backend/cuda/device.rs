@@ -17,7 +17,7 @@ impl Cuda {
     /// `None` with no driver or no card. A card without its libraries is an error, never a silent fall to the CPU.
     pub fn find(ordinal: usize) -> Result<Option<Self>> {
         let Some(card) = Card::find(ordinal)? else { return Ok(None) };
-        let [nvrtc, cublas_lt] = load_libraries(card.driver.0)?;
+        let [nvrtc, cublas_lt] = load_libraries(card.driver.0, card.target)?;
         Ok(Some(Self { card, nvrtc, cublas_lt }))
     }
 }
@@ -36,6 +36,7 @@ impl Device for Cuda {
         let kernels = if target.hopper { "Hopper" } else { "baseline" };
         vec![
             format!("sm_{} with the {kernels} kernels, on a driver for CUDA {major}.{minor}", target.architecture),
+            format!("{} SMs, with {} KiB of shared memory a block", target.multiprocessors, target.shared_bytes >> 10),
             format!("NVRTC: {}", self.nvrtc),
             format!("cuBLASLt: {}", self.cublas_lt),
         ]

@@ -6,9 +6,10 @@ use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::ptr;
 
-use anyhow::{Context, Result};
-use cudarc::cublaslt::{result, sys};
+use anyhow::{Context, Result, ensure};
+use cudarc::cublaslt::sys;
 
+use super::cublas_lt::CublasLt;
 use super::{Buffer, Gpu, Half};
 use crate::backend::Precision;
 
@@ -96,6 +97,7 @@ struct Problem {
 }
 
 struct Plan {
+    library: &'static CublasLt,
     description: sys::cublasLtMatmulDesc_t,
     layouts: Vec<sys::cublasLtMatrixLayout_t>,
     algorithm: sys::cublasLtMatmulAlgo_t,
@@ -105,15 +107,16 @@ impl Drop for Plan {
     fn drop(&mut self) {
         // SAFETY: each handle is released once, and cuBLASLt keeps none past a call.
         unsafe {
-            result::destroy_matmul_desc(self.description).ok();
+            (self.library.cublasLtMatmulDescDestroy)(self.description);
             for &layout in &self.layouts {
-                result::destroy_matrix_layout(layout).ok();
+                (self.library.cublasLtMatrixLayoutDestroy)(layout);
             }
         }
     }
 }
 
 pub struct Blas {
+    library: &'static CublasLt,
     handle: sys::cublasLtHandle_t,
     half: sys::cudaDataType,
     workspace: Buffer<u8>,
@@ -130,12 +133,10 @@ impl Blas {
             Precision::Fp16 => sys::cudaDataType::CUDA_R_16F,
         };
         let workspace = gpu.allocate(Self::WORKSPACE_BYTES)?;
-        Ok(Self {
-            handle: result::create_handle().context("starting cuBLASLt")?,
-            half,
-            workspace,
-            plans: RefCell::default(),
-        })
+        let (library, mut handle) = (CublasLt::loaded()?, ptr::null_mut());
+        // SAFETY: the pointer is to a live variable.
+        unsafe { (library.cublasLtCreate)(&mut handle) }.result().context("starting cuBLASLt")?;
+        Ok(Self { library, handle, half, workspace, plans: RefCell::default() })
     }
 
     pub fn run<T>(&self, gpu: &Gpu, product: Product<T>, output: Operand<T>) -> Result<()> {
@@ -167,15 +168,15 @@ impl Blas {
         let [a_layout, b_layout, d_layout] = [0, 1, 2].map(|operand| plan.layouts[operand]);
         // SAFETY: each operand's buffer covers its layout's shape, and the scalars are read before the call returns.
         unsafe {
-            result::matmul(
+            (self.library.cublasLtMatmul)(
                 self.handle,
                 plan.description,
                 pointer(&scale),
-                pointer(&beta),
                 a as _,
                 a_layout,
                 b as _,
                 b_layout,
+                pointer(&beta),
                 c as _,
                 d_layout,
                 d as _,
@@ -186,57 +187,67 @@ impl Blas {
                 gpu.stream().cast(),
             )
         }
+        .result()
         .with_context(failure)
     }
 
-    /// Takes the heuristic's first choice: one chosen by timing would change a run's bits from start to start.
     fn plan(&self, problem: Problem) -> Result<Plan> {
         use sys::cublasLtMatmulDescAttributes_t::*;
-        use sys::cublasLtMatmulPreferenceAttributes_t::*;
-        // Partial sums of a split product stay in f32.
-        const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
-        let f32_type = sys::cudaDataType::CUDA_R_32F;
-        let description = result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, f32_type)?;
-        let mut plan = Plan { description, layouts: Vec::new(), algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] } };
+        let (library, f32_type) = (self.library, sys::cudaDataType::CUDA_R_32F);
         let types = [self.half, self.half, if problem.f32_output { f32_type } else { self.half }];
-        for (shape, element) in problem.shapes.into_iter().zip(types) {
-            plan.layouts.push(result::create_matrix_layout(
-                element,
-                shape.columns as u64,
-                shape.rows as u64,
-                shape.stride as i64,
-            )?);
-        }
         // SAFETY: the handles are live, and each attribute is passed with its documented type and size.
         unsafe {
+            let (mut description, sums) = (ptr::null_mut(), sys::cublasComputeType_t::CUBLAS_COMPUTE_32F);
+            (library.cublasLtMatmulDescCreate)(&mut description, sums, f32_type).result()?;
+            let algorithm = sys::cublasLtMatmulAlgo_t { data: [0; 8] };
+            let mut plan = Plan { library, description, layouts: Vec::new(), algorithm };
+            for (shape, element) in problem.shapes.into_iter().zip(types) {
+                let (mut layout, Shape { rows, columns, stride, .. }) = (ptr::null_mut(), shape);
+                (library.cublasLtMatrixLayoutCreate)(&mut layout, element, columns as u64, rows as u64, stride as i64).result()?;
+                plan.layouts.push(layout);
+            }
             for (attribute, shape) in
                 [CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB].into_iter().zip(problem.shapes)
             {
-                result::set_matmul_desc_attribute(description, attribute, pointer(&i32::from(shape.transposed)), 4)?;
+                let transposed = i32::from(shape.transposed);
+                (library.cublasLtMatmulDescSetAttribute)(description, attribute, pointer(&transposed), 4).result()?;
             }
-            let preference = result::create_matmul_pref()?;
-            let workspace = self.workspace.bytes() as u64;
-            result::set_matmul_pref_attribute(
-                preference,
-                CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                pointer(&workspace),
-                8,
-            )?;
+            plan.algorithm = self.first_suggestion(&plan, problem.alignment)?;
+            Ok(plan)
+        }
+    }
+
+    /// An algorithm chosen by timing would change a run's bits from start to start.
+    fn first_suggestion(&self, plan: &Plan, alignment: u32) -> Result<sys::cublasLtMatmulAlgo_t> {
+        use sys::cublasLtMatmulPreferenceAttributes_t::*;
+        // Partial sums of a split product stay in f32.
+        const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
+        let (library, workspace) = (self.library, self.workspace.bytes() as u64);
+        let (set, suggest) = (library.cublasLtMatmulPreferenceSetAttribute, library.cublasLtMatmulAlgoGetHeuristic);
+        let [a, b, d] = [0, 1, 2].map(|operand| plan.layouts[operand]);
+        // SAFETY: the handles are live, each attribute is passed with its documented type and size, and zeros are a
+        // valid suggestion.
+        unsafe {
+            let mut preference = ptr::null_mut();
+            (library.cublasLtMatmulPreferenceCreate)(&mut preference).result()?;
+            set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, pointer(&workspace), 8).result()?;
             for (attribute, value) in [
                 (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, REDUCE_IN_COMPUTE_TYPE),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.alignment),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.alignment),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.alignment),
-                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.alignment),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment),
+                (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment),
             ] {
-                result::set_matmul_pref_attribute(preference, attribute, pointer(&value), 4)?;
+                set(preference, attribute, pointer(&value), 4).result()?;
             }
-            let [a, b, d] = [0, 1, 2].map(|operand| plan.layouts[operand]);
-            let choice = result::get_matmul_algo_heuristic(self.handle, description, a, b, d, d, preference);
-            result::destroy_matmul_pref(preference)?;
-            plan.algorithm = choice?.algo;
+            let (mut suggestion, mut count): (sys::cublasLtMatmulHeuristicResult_t, _) = (std::mem::zeroed(), 0);
+            let status = suggest(self.handle, plan.description, a, b, d, d, preference, 1, &mut suggestion, &mut count);
+            (library.cublasLtMatmulPreferenceDestroy)(preference).result()?;
+            status.result()?;
+            ensure!(count == 1, "it has no algorithm for this product");
+            suggestion.state.result()?;
+            Ok(suggestion.algo)
         }
-        Ok(plan)
     }
 }
 
@@ -244,7 +255,7 @@ impl Drop for Blas {
     fn drop(&mut self) {
         let _alone = super::gpu::between_captures();
         // SAFETY: the handle is released once.
-        unsafe { result::destroy_handle(self.handle) }.ok();
+        unsafe { (self.library.cublasLtDestroy)(self.handle) };
     }
 }
 

@@ -2,18 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::{fs, ptr};
 
-use anyhow::{Result, anyhow, bail};
-use cudarc::nvrtc::{result, sys};
+use anyhow::{Context, Result, anyhow};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::kernel::Kernel;
+use super::nvrtc::{Nvrtc, Output};
 use super::params::Params;
 use super::sources::FILES;
 use crate::backend::Precision;
@@ -104,11 +103,9 @@ pub struct Compiler {
 impl Compiler {
     /// NVRTC must have been loaded.
     pub fn new(target: Target, precision: Precision) -> Result<Self> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: both pointers are to live integers.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+        let version = &Nvrtc::loaded()?.version;
         let sources = xxh3_128(FILES.iter().map(|(_, text)| *text).collect::<String>().as_bytes());
-        let cache = dirs::cache_dir().map(|root| root.join(format!("grpo/kernels/{major}.{minor}-{sources:032x}")));
+        let cache = dirs::cache_dir().map(|root| root.join(format!("grpo/kernels/{version}-{sources:032x}")));
         let threads = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build()?;
         Ok(Self { target, precision, cache, threads, requested: RefCell::default() })
     }
@@ -171,37 +168,6 @@ fn cached(cache: Option<&Path>, job: &Job) -> Result<Vec<u8>> {
 }
 
 fn compile(job: &Job) -> Result<Vec<u8>> {
-    let names = FILES.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
-    let texts = FILES.iter().map(|(_, text)| CString::new(*text)).collect::<Result<Vec<_>, _>>()?;
-    let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<*const c_char>>();
-    let (name_pointers, text_pointers) = (pointers(&names), pointers(&texts));
-    let main = CString::new(job.program.as_str())?;
-    let mut program = ptr::null_mut();
-    // SAFETY: every string outlives the program, both lists have `FILES.len()` entries, and the cubin is written into a
-    // buffer of the size that NVRTC reports.
-    unsafe {
-        sys::nvrtcCreateProgram(
-            &mut program,
-            main.as_ptr(),
-            ptr::null(),
-            FILES.len() as i32,
-            text_pointers.as_ptr(),
-            name_pointers.as_ptr(),
-        )
-        .result()?;
-        let cubin = (|| {
-            if let Err(error) = result::compile_program(program, &job.options) {
-                let log = result::get_program_log(program)?;
-                let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
-                bail!("NVRTC could not compile {} with {}: {error}\n{log}", job.file, job.options.join(" "));
-            }
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
-            Ok(cubin)
-        })();
-        result::destroy_program(program)?;
-        cubin
-    }
+    let cubin = Nvrtc::loaded()?.compile(&job.program, &FILES, &job.options, Output::Cubin);
+    cubin.with_context(|| format!("NVRTC could not compile {} with {}", job.file, job.options.join(" ")))
 }

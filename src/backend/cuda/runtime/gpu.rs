@@ -1,80 +1,22 @@
-//! A card, and one stream of work on it with the memory and modules that the work uses.
+//! One stream of work on a card, with the memory and modules that the work uses.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ffi::CString;
 use std::ptr;
 use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use cudarc::driver::{CudaStream, result, sys};
 use rayon::prelude::*;
 
 use super::compiler::Cubin;
-use super::{Buffer, Carver, Target};
-use crate::error::bad_input;
+use super::kernel::Entry;
+use super::{Buffer, Card, Carver};
 
 /// Large downloads pass through two pinned buffers of this size, which is several times faster than a direct copy.
 const STAGING_BYTES: usize = 32 << 20;
-
-#[derive(Clone)]
-pub struct Card {
-    context: Arc<CudaContext>,
-    pub name: String,
-    /// The newest CUDA version that the driver runs, as major and minor.
-    pub driver: (u32, u32),
-    pub target: Target,
-}
-
-impl Card {
-    /// `None` without a driver or without any card.
-    pub fn find(ordinal: usize) -> Result<Option<Self>> {
-        use sys::CUdevice_attribute::*;
-        use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
-        // SAFETY: only loads the driver's library, whose initialiser has no preconditions.
-        if !unsafe { sys::is_culib_present() } {
-            return Ok(None);
-        }
-        match result::init() {
-            Err(error) if matches!(error.0, CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY) => return Ok(None),
-            started => started.context("the NVIDIA driver did not start; `--set device=cpu` trains without it")?,
-        }
-        let cards = CudaContext::device_count()? as usize;
-        if ordinal >= cards {
-            return Err(bad_input!("device = \"cuda:{ordinal}\", but this machine has {cards} cards, numbered from 0"));
-        }
-        let mut version = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-        let driver = (version as u32 / 1000, version as u32 % 1000 / 10);
-        ensure!(
-            driver.0 >= 12,
-            "the NVIDIA driver runs CUDA {}.{}; update it to one for CUDA 12 or later",
-            driver.0,
-            driver.1
-        );
-
-        let context = CudaContext::new(ordinal).context("opening the GPU")?;
-        // Tracking would make each new stream wait for the whole card, which breaks a capture on another thread.
-        // SAFETY: it only orders the uses of cudarc's own buffers, and we make none.
-        unsafe { context.disable_event_tracking() };
-        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
-        ensure!(major >= 8, "{name} has compute capability {major}.{minor}; grpo needs 8.0 (Ampere) or later");
-        let target = Target {
-            architecture: (10 * major + minor) as u32,
-            hopper: major == 9 && std::env::var_os("GRPO_BASELINE_KERNELS").is_none(),
-            multiprocessors: context.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_bytes: context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
-        };
-        Ok(Some(Self { context, name, driver, target }))
-    }
-
-    /// Free and total bytes.
-    pub fn memory(&self) -> Result<(usize, usize)> {
-        self.context.bind_to_thread()?;
-        Ok(result::mem_get_info()?)
-    }
-}
 
 /// Read while a graph is captured, and written around calls that wait for the whole card, which would break a capture
 /// on another thread.
@@ -91,6 +33,10 @@ pub struct Gpu {
     staging: *mut u8,
     allocations: RefCell<Vec<sys::CUdeviceptr>>,
     modules: RefCell<HashMap<usize, (Cubin, sys::CUmodule)>>,
+    /// By their cubin's identity and their name.
+    functions: RefCell<HashMap<(usize, &'static str), sys::CUfunction>>,
+    /// During a capture, the kernels that it has left out because they are not loaded.
+    left_out: RefCell<Option<Vec<Entry>>>,
 }
 
 impl Gpu {
@@ -98,14 +44,37 @@ impl Gpu {
         let stream = card.context.new_stream()?;
         // SAFETY: the memory is read only after a copy has filled it, and is freed on drop.
         let staging = unsafe { result::malloc_host(2 * STAGING_BYTES, 0) }?.cast();
-        Ok(Self { card: card.clone(), stream, staging, allocations: RefCell::default(), modules: RefCell::default() })
+        Ok(Self { card: card.clone(), stream, staging, allocations: RefCell::default(), modules: RefCell::default(), functions: RefCell::default(), left_out: RefCell::default() })
     }
 
     pub(super) fn stream(&self) -> sys::CUstream {
         self.stream.cu_stream()
     }
 
-    pub(super) fn module(&self, cubin: &Cubin) -> Result<sys::CUmodule> {
+    /// Loads the kernel at its first use. `None` if that is during a capture, which then starts again.
+    pub(super) fn function(&self, entry: &Entry) -> Result<Option<sys::CUfunction>> {
+        use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED_BYTES;
+        let Entry { cubin, name, shared_bytes } = entry;
+        if let Some(&function) = self.functions.borrow().get(&(cubin.identity(), *name)) {
+            return Ok(Some(function));
+        }
+        if let Some(left_out) = self.left_out.borrow_mut().as_mut() {
+            left_out.push(entry.clone());
+            return Ok(None);
+        }
+        let most = self.card.target.shared_bytes;
+        ensure!(*shared_bytes <= most, "{name} takes {shared_bytes} bytes of shared memory, and the card has {most}");
+        let (module, mut function) = (self.module(cubin)?, ptr::null_mut());
+        // SAFETY: the module lives as long as `self`, and the name is a C string.
+        unsafe {
+            sys::cuModuleGetFunction(&mut function, module, CString::new(*name)?.as_ptr()).result()?;
+            sys::cuFuncSetAttribute(function, MAX_SHARED_BYTES, *shared_bytes as i32).result()?;
+        }
+        self.functions.borrow_mut().insert((cubin.identity(), name), function);
+        Ok(Some(function))
+    }
+
+    fn module(&self, cubin: &Cubin) -> Result<sys::CUmodule> {
         let mut modules = self.modules.borrow_mut();
         if let Some(&(_, module)) = modules.get(&cubin.identity()) {
             return Ok(module);
@@ -195,20 +164,35 @@ impl Gpu {
     }
 
     /// Records what `launches` would run, without running it.
-    pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    ///
+    /// Drivers before CUDA 12.3 may refuse to load a kernel during a capture. So a capture that meets new kernels only
+    /// notes them, and is made again once they are loaded.
+    pub fn capture(&self, launches: impl Fn() -> Result<()>) -> Result<Graph> {
+        loop {
+            self.left_out.replace(Some(Vec::new()));
+            let recording = self.record(&launches);
+            let left_out = self.left_out.take().unwrap_or_default();
+            let recording = recording?;
+            if left_out.is_empty() {
+                let mut executable = ptr::null_mut();
+                // SAFETY: the recording is live, and the executable does not depend on it.
+                let made = unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, recording.0, 0) }.result();
+                return made.map(|()| Graph(executable)).context("building a CUDA graph");
+            }
+            for entry in left_out {
+                self.function(&entry).with_context(|| format!("loading the kernel {}", entry.name))?;
+            }
+        }
+    }
+
+    fn record(&self, launches: impl FnOnce() -> Result<()>) -> Result<Recording> {
         let _capturing = CAPTURES.read();
         self.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
         let launched = launches();
-        // SAFETY: the stream is capturing, and the graph is destroyed only once its executable form exists.
-        unsafe {
-            let graph = result::stream::end_capture(self.stream());
-            launched?;
-            let (graph, mut executable) = (graph?, ptr::null_mut());
-            let made = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result();
-            result::graph::destroy(graph)?;
-            made.context("building a CUDA graph")?;
-            Ok(Graph(executable))
-        }
+        // SAFETY: the stream is capturing.
+        let recording = unsafe { result::stream::end_capture(self.stream()) }.map(Recording);
+        launched?;
+        Ok(recording?)
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
@@ -231,6 +215,16 @@ impl Drop for Gpu {
             }
             result::free_host(self.staging.cast()).ok();
         }
+    }
+}
+
+/// A graph that cannot be launched yet.
+struct Recording(sys::CUgraph);
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: the handle is released once.
+        unsafe { result::graph::destroy(self.0) }.ok();
     }
 }
 

@@ -1,6 +1,6 @@
 //! Launches a compiled kernel.
 
-use std::ffi::{CString, c_void};
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr;
 
@@ -38,10 +38,11 @@ impl Grid {
         Self { clustered: self.blocks[0] > 1, ..self }
     }
 
-    fn hopper_attributes(self) -> Vec<sys::CUlaunchAttribute> {
+    fn hopper_attributes(self, driver: (u32, u32)) -> Vec<sys::CUlaunchAttribute> {
         use sys::CUlaunchAttributeID::*;
         let mut attributes = Vec::new();
-        if self.dependent {
+        // Older drivers may refuse to capture a dependent launch.
+        if self.dependent && driver >= (12, 3) {
             let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
             value.programmaticStreamSerializationAllowed = 1;
             let id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -56,18 +57,25 @@ impl Grid {
     }
 }
 
+/// All that loading a kernel takes.
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub cubin: Cubin,
+    pub name: &'static str,
+    pub shared_bytes: usize,
+}
+
 /// The kernel that takes the parameters `P`.
 pub struct Kernel<P> {
-    cubin: Cubin,
+    entry: Entry,
     threads: usize,
-    shared_bytes: usize,
     hopper: bool,
     params: PhantomData<P>,
 }
 
 impl<P: Params> Kernel<P> {
     pub(super) fn new(cubin: Cubin, threads: usize, shared_bytes: usize, hopper: bool) -> Self {
-        Self { cubin, threads, shared_bytes, hopper, params: PhantomData }
+        Self { entry: Entry { cubin, name: P::KERNEL, shared_bytes }, threads, hopper, params: PhantomData }
     }
 
     /// Enough blocks for this many threads.
@@ -75,25 +83,14 @@ impl<P: Params> Kernel<P> {
         Grid::line(threads.div_ceil(self.threads))
     }
 
-    fn function(&self, gpu: &Gpu) -> Result<sys::CUfunction> {
-        use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED_BYTES;
-        let module = gpu.module(&self.cubin)?;
-        let mut function = ptr::null_mut();
-        // SAFETY: the module lives as long as `gpu`, and the name is a C string.
-        unsafe {
-            sys::cuModuleGetFunction(&mut function, module, CString::new(P::KERNEL)?.as_ptr()).result()?;
-            sys::cuFuncSetAttribute(function, MAX_SHARED_BYTES, self.shared_bytes as i32).result()?;
-        }
-        Ok(function)
-    }
-
     /// Each buffer must be as long as the kernel reads and writes it.
     pub fn launch(&self, gpu: &Gpu, grid: Grid, params: P) -> Result<()> {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
-        let function = self.function(gpu).with_context(|| format!("loading the kernel {}", P::KERNEL))?;
-        let mut attributes = if self.hopper { grid.hopper_attributes() } else { Vec::new() };
+        let function = gpu.function(&self.entry).with_context(|| format!("loading the kernel {}", P::KERNEL))?;
+        let Some(function) = function else { return Ok(()) };
+        let mut attributes = if self.hopper { grid.hopper_attributes(gpu.card.driver) } else { Vec::new() };
         let [x, y, z] = grid.blocks.map(|blocks| blocks as u32);
         let config = sys::CUlaunchConfig {
             gridDimX: x,
@@ -102,7 +99,7 @@ impl<P: Params> Kernel<P> {
             blockDimX: self.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes as u32,
+            sharedMemBytes: self.entry.shared_bytes as u32,
             hStream: gpu.stream(),
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
@@ -118,4 +115,13 @@ impl<P: Params> Kernel<P> {
             .result()
             .with_context(|| format!("launching the kernel {}", P::KERNEL))
     }
+}
+
+#[test]
+fn old_drivers_get_clusters_but_no_dependent_launch() {
+    let ids = |driver| {
+        Vec::from_iter(Grid::line(2).dependent().clustered().hopper_attributes(driver).iter().map(|attribute| attribute.id))
+    };
+    assert_eq!(ids((12, 2)), [sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION]);
+    assert_eq!([ids((12, 3)).len(), ids((13, 0)).len()], [2, 2]);
 }

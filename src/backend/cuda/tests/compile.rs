@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::super::engine::{EngineBuffers, EngineParts};
 use super::super::learner::{LearnerBuffers, LearnerParts};
 use super::super::network::Network;
-use super::super::runtime::{Carver, Compiler, FILES, NVRTC, Target};
+use super::super::runtime::{Carver, Compiler, FILES, Nvrtc, Target};
 use super::super::transfer::{Transfer, TransferBuffers};
 use super::super::weights::RunWeights;
 use super::*;
@@ -14,11 +14,11 @@ use crate::backend::{Lora, MemoryPlan};
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_compiles_for_every_architecture() {
-    NVRTC.load(13).expect("this test needs NVRTC");
     for (architecture, shared_kib) in [(80, 163), (89, 99), (90, 227), (120, 99), (121, 99)] {
         let target =
             Target { architecture, hopper: architecture == 90, multiprocessors: 16, shared_bytes: shared_kib << 10 };
         let formats = [Format::Native].into_iter().chain(Format::QUANTIZED).cycle();
+        Nvrtc::load(13, target).expect("this test needs NVRTC");
         // The other architectures compile the same code as sm_80, so two variants are enough for them.
         let variants = if architecture == 80 || architecture == 90 { 8 } else { 2 };
         let mut compiled = Vec::new();
