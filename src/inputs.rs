@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::backend::{KvFormat, Sampling, Setup};
+use crate::backend::{KvFormat, Sampling, Setup, TeacherSetup};
 use crate::console;
 use crate::data::{self, Dataset, Loader, Problem, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
 use crate::model::Model;
-use crate::open::{self, Opened};
+use crate::open::{self, Opened, Opener};
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Rewards};
 use crate::teacher::Teacher;
@@ -44,6 +44,15 @@ impl<'r> Inputs<'r> {
 
     /// A `model` that is given stands in for the recipe's.
     pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
+        Self::load_by(open::model, recipe, splits, model)
+    }
+
+    /// For a plan alone.
+    pub fn load_without_weights(recipe: &'r Recipe) -> Result<Self> {
+        Self::load_by(open::model_without_weights, recipe, Splits::Both, None)
+    }
+
+    fn load_by(open_model: Opener, recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
         } else if (splits == Splits::Both || recipe.data.holdout.is_some()) && !recipe.data.has_train() {
@@ -55,11 +64,11 @@ impl<'r> Inputs<'r> {
         let mut rewards = Rewards::start(&recipe.reward, recipe.rollout.max_tokens, folder)?;
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
-            None => open::model(&recipe.model.name)?,
+            None => open_model(&recipe.model.name)?,
         };
 
         let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
-        let teacher = teacher.map(|settings| Teacher::open(settings, &model)).transpose()?;
+        let teacher = teacher.map(|settings| Teacher::open(settings, &model, open_model)).transpose()?;
 
         let (train, eval) = load_data(recipe, &model, splits, false)?;
         let mut warnings = model.warnings();
@@ -92,9 +101,16 @@ impl<'r> Inputs<'r> {
     }
 
     pub fn setup(&self) -> Setup {
-        let mut setup = self.recipe.setup(&self.model.config, self.longest_prompt());
-        setup.teacher = self.teacher.as_ref().map(|teacher| teacher.setup.clone());
-        if let Some(sft) = &self.recipe.sft {
+        self.setup_for(self.recipe)
+    }
+
+    /// For a recipe that names the same models and data.
+    pub fn setup_for(&self, recipe: &Recipe) -> Setup {
+        let mut setup = recipe.setup(&self.model.config, self.longest_prompt());
+        let teacher = self.teacher.as_ref().zip(recipe.teacher.as_ref());
+        setup.teacher = teacher
+            .map(|(teacher, settings)| TeacherSetup { weights: settings.weights.into(), ..teacher.setup.clone() });
+        if let Some(sft) = &recipe.sft {
             setup.workload = setup
                 .workload
                 .of_transcripts(sft.batch, self.train_problems().iter().flat_map(|problem| &problem.demonstration));

@@ -6,6 +6,7 @@ mod console;
 mod data;
 mod error;
 mod files;
+mod fit;
 mod gguf;
 mod hub;
 mod inputs;

@@ -6,7 +6,7 @@ use crate::backend::TeacherSetup;
 use crate::console::excerpt;
 use crate::error::bad_input;
 use crate::model::Model;
-use crate::open::{self, Opened};
+use crate::open::{Opened, Opener};
 use crate::recipe::TeacherSettings;
 
 pub struct Teacher {
@@ -18,13 +18,13 @@ pub struct Teacher {
 }
 
 impl Teacher {
-    pub fn open(settings: &TeacherSettings, student: &Model) -> Result<Self> {
+    pub fn open(settings: &TeacherSettings, student: &Model, open_model: Opener) -> Result<Self> {
         let setup = |model: &Model| TeacherSetup { config: model.config.clone(), weights: settings.weights.into() };
         if settings.name == TeacherSettings::SELF {
             return Ok(Self { setup: setup(student), model: None, revision: None });
         }
         let open = || -> Result<Self> {
-            let Opened { model, revision } = open::model(&settings.name)?;
+            let Opened { model, revision } = open_model(&settings.name)?;
             require_same_vocabulary(&model, student)?;
             Ok(Self { setup: setup(&model), model: Some(model), revision })
         };

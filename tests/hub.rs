@@ -53,6 +53,10 @@ impl Setup {
         Outcome::of(&mut self.command(settings))
     }
 
+    fn plan_for_a_card(&self, settings: &[&str]) -> Outcome {
+        Outcome::of(self.command(settings).args(["--gpu", "8"]))
+    }
+
     fn check_with(&self, variable: &str, value: &str) -> Outcome {
         Outcome::of(self.command(&[MODEL]).env(variable, value))
     }
@@ -415,4 +419,18 @@ fn what_is_missing_is_named() {
     setup.check_with("HF_ENDPOINT", "mirror").is_refused("HF_ENDPOINT is not a URL");
     let offline = setup.check_with("HF_HUB_OFFLINE", "1");
     assert_eq!(offline.says("not in the Hugging Face cache, and HF_HUB_OFFLINE is set").code, Some(1));
+}
+
+#[test]
+fn a_plan_for_another_card_downloads_no_weights_and_keeps_a_whole_cached_model() {
+    let setup = Setup::of(&TinyModel::qwen3());
+    setup.hub.publish("org/teacher", &setup.project.path("model"));
+    assert!(setup.plan_for_a_card(&[MODEL, "teacher.name=org/teacher"]).succeeds().stdout.contains("Memory plan"));
+    assert!(setup.hub.take_requests().iter().all(|request| !request.path.contains("safetensors")));
+
+    setup.check(&[MODEL]).succeeds();
+    TinyModel { seed: 77, ..TinyModel::qwen3() }.write(&setup.project.path("model"));
+    setup.hub.publish("org/tiny", &setup.project.path("model"));
+    setup.plan_for_a_card(&[MODEL]).succeeds();
+    assert!(setup.check_with("HF_HUB_OFFLINE", "1").succeeds().stdout.contains(&setup.commit));
 }

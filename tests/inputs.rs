@@ -71,3 +71,20 @@ fn a_run_that_skipped_lists_of_answers_resumes_without_them() {
     Outcome::of(job(&project, "run", &settings("steps=4")).arg("--allow-changes")).succeeds();
     assert_eq!(prompts(), 8);
 }
+
+#[test]
+fn check_plans_for_an_absent_card_without_weights_and_its_advice_fits() {
+    let project = Project::new(&TinyModel::qwen3());
+    std::fs::remove_file(project.path("model/model.safetensors")).unwrap();
+    project.write("model/config.json", std::fs::read("bench/qwen3-1.7b.json").unwrap());
+    let check =
+        |gib, more: &[&str]| project.grpo(&[&["check", "--recipe", "recipe.toml", "--gpu", gib], more].concat());
+    assert!(!check("80", &[]).succeeds().stdout.contains("on the host"));
+    assert!(check("16", &[]).succeeds().stdout.contains("the optimizer's state is on the host"));
+
+    let refusal = check("8", &[]);
+    let advice = refusal.is_refused("the card has free only 8.0 GiB").stderr.split_once("It fits with `").unwrap().1;
+    check("8", &advice.split_once('`').unwrap().0.split(' ').collect::<Vec<_>>()).succeeds();
+    check("0", &[]).is_refused("a number of GiB above 0");
+    project.grpo(&["check", "--self-test", "--set", "device=cpu"]).is_refused("no NVIDIA card");
+}

@@ -1,13 +1,11 @@
 //! Opens the device that a recipe asks for.
 
 use anyhow::Result;
-use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
+use super::Device;
 use super::cpu::Cpu;
 use super::cuda::Cuda;
-use super::{Device, MemoryPlan, Planned, Setup};
-use crate::console;
 use crate::error::bad_input;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,22 +67,4 @@ pub fn open_beside<T: Send>(
         let device = ready.map_or_else(|| open(choice), Ok);
         (device, worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
-}
-
-/// Plans, and tells the user the device and the plan.
-pub fn plan_aloud(device: &dyn Device, setup: &Setup) -> Result<MemoryPlan> {
-    console::note(format!("Device: {}", device.name()));
-    let planned = device.plan(setup)?;
-    console::note(format!("Memory plan: {planned}"));
-    Ok(planned.plan)
-}
-
-impl std::fmt::Display for Planned {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let MemoryPlan { micro_batch_tokens, kv_tokens, recompute } = self.plan;
-        let activations = if recompute { "recomputed" } else { "kept" };
-        write!(formatter, "micro-batches of {micro_batch_tokens} tokens, activations {activations}, ")?;
-        write!(formatter, "a KV pool of {kv_tokens} tokens")?;
-        self.bytes.map_or(Ok(()), |bytes| write!(formatter, ", {} in all", HumanBytes(bytes)))
-    }
 }

@@ -1,16 +1,15 @@
-//! Work that uses all of an engine's contract, for the tests of both back ends.
+//! Work that uses all of an engine's contract, for the self-test and the tests of both back ends.
 
-use super::{
-    Append, BURST_STEPS, Backend, Engine, KvCache, PAGE_TOKENS, Packed, Paged, Row, Sampling, Scorer, SharedPrompt,
-    Workload,
-};
+use anyhow::{Result, ensure};
+
+use super::{Append, BURST_STEPS, Engine, KvCache, PAGE_TOKENS, Packed, Paged, Row, Sampling, SharedPrompt, Workload};
 use crate::random;
 use crate::sequence::Sequence;
 
 pub const WORKLOAD: Workload =
     Workload { prompts: 1, answers_per_prompt: SEQUENCES, longest_prompt: 21, max_tokens: 96 };
 const SEQUENCES: usize = 16;
-const TEMPERATURE: f32 = 0.8;
+pub const TEMPERATURE: f32 = 0.8;
 
 pub struct Conversations {
     prompt: Vec<u32>,
@@ -22,12 +21,12 @@ fn given_tokens(seed: usize, len: usize) -> Vec<u32> {
 }
 
 /// Sequences of one prompt that sample and are given tokens in turn, with spans that end at every place in a page.
-pub fn converse(engine: &mut dyn Engine) -> Conversations {
+pub fn converse(engine: &mut dyn Engine) -> Result<Conversations> {
     let prompt = given_tokens(99, WORKLOAD.longest_prompt);
-    let (&last, shared) = prompt.split_last().unwrap();
+    let (last, shared) = (prompt[prompt.len() - 1], &prompt[..prompt.len() - 1]);
     let prefix = Paged { tokens: shared.len(), pages: &[1, 0] };
     let own = Paged { tokens: 0, ..prefix };
-    engine.append(&[Append { cache: KvCache { own, ..KvCache::default() }, tokens: shared }]).unwrap();
+    engine.append(&[Append { cache: KvCache { own, ..KvCache::default() }, tokens: shared }])?;
 
     let page = |sequence: usize, index: usize| (2 + index * SEQUENCES + sequence) as u32;
     let pages_of = |sequence| (0..WORKLOAD.max_tokens / PAGE_TOKENS).map(|index| page(sequence, index)).collect();
@@ -44,10 +43,10 @@ pub fn converse(engine: &mut dyn Engine) -> Conversations {
             sampled: sequence.sampled_tokens(),
         };
         let rows: Vec<_> = sequences.iter().enumerate().map(row).collect();
-        let burst = engine.decode(&rows, &[]).unwrap();
+        let burst = engine.decode(&rows, &[])?;
         let mut appends = Vec::new();
         for (index, (sequence, sampled)) in sequences.iter_mut().zip(burst.rows).enumerate() {
-            assert_eq!(sampled.len(), rows[index].steps);
+            ensure!(sampled.len() == rows[index].steps, "a row took {} steps of {}", sampled.len(), rows[index].steps);
             sampled.iter().for_each(|step| sequence.push_sampled(step.token, step.logprob));
             // The newest token is never cached: the last sampled one goes in now, and the last given one waits.
             let cached = sequence.tokens.len();
@@ -57,9 +56,9 @@ pub fn converse(engine: &mut dyn Engine) -> Conversations {
                 tokens: &sequence.tokens[cached - 1..sequence.tokens.len() - 1],
             });
         }
-        engine.append(&appends).unwrap();
+        engine.append(&appends)?;
     }
-    Conversations { prompt, sequences }
+    Ok(Conversations { prompt, sequences })
 }
 
 impl Conversations {
@@ -68,12 +67,17 @@ impl Conversations {
         self.sequences.iter().flat_map(|sequence| sequence.logprobs.clone()).collect()
     }
 
-    /// A learner's, of the same.
-    pub fn score(&self, backend: &mut dyn Backend) -> Vec<f32> {
+    pub fn packed(&self) -> Packed {
+        Packed::new(&[SharedPrompt { prompt: &self.prompt, sequences: self.sequences.iter().collect() }])
+    }
+
+    /// A learner's log-probs of the sampled tokens.
+    #[cfg(test)]
+    pub fn score(&self, backend: &mut dyn super::Backend) -> Vec<f32> {
         let mut learner = backend.learner().unwrap();
         let score = |sequence| {
             let batch = Packed::new(&[SharedPrompt { prompt: &self.prompt, sequences: vec![sequence] }]);
-            learner.score(Scorer::Policy, &batch, TEMPERATURE).unwrap().logprobs
+            learner.score(super::Scorer::Policy, &batch, TEMPERATURE).unwrap().logprobs
         };
         self.sequences.iter().flat_map(score).collect()
     }

@@ -1,22 +1,28 @@
 //! The only part of the program that knows the device.
 
 mod choose;
-#[cfg(test)]
 mod contract;
 pub mod cpu;
 pub mod cuda;
 mod engine;
+pub mod host;
 mod learner;
 mod packing;
+pub mod self_test;
 mod setup;
 
-use anyhow::Result;
+use std::fmt;
 
-pub use choose::{DeviceChoice, open, open_beside, plan_aloud};
+use anyhow::Result;
+use indicatif::HumanBytes;
+
+pub use choose::{DeviceChoice, open, open_beside};
 pub use engine::{Append, BURST_STEPS, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampled, Sampling};
 pub use learner::{AdamStep, Backward, Learner, Scorer, Scores};
 pub use packing::{Packed, Segment, SharedPrompt};
-pub use setup::{KvFormat, Lora, MemoryLimits, MemoryPlan, Precision, Setup, TeacherSetup, Training, Workload};
+pub use setup::{
+    KvFormat, Lora, MemoryLimits, MemoryPlan, OptimizerPlace, Precision, Setup, TeacherSetup, Training, Workload,
+};
 
 use crate::model::WeightSource;
 
@@ -68,7 +74,7 @@ pub trait Device {
     /// Lines for `grpo check`: the card, and the libraries that were found.
     fn details(&self) -> Vec<String>;
 
-    /// Fits the work into memory, or refuses it with the numbers. Allocates nothing.
+    /// Fits the work into memory, or refuses it with `DoesNotFit`. Allocates nothing.
     fn plan(&self, setup: &Setup) -> Result<Planned>;
 
     /// Loads the weights. The back end is ready to roll out.
@@ -80,4 +86,38 @@ pub struct Planned {
     pub plan: MemoryPlan,
     /// The device memory that the plan takes, where that is known.
     pub bytes: Option<u64>,
+    /// The least host memory that it needs, if the optimizer's state is there.
+    pub host_bytes: Option<u64>,
 }
+
+impl fmt::Display for Planned {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let MemoryPlan { micro_batch_tokens, kv_tokens, recompute, .. } = self.plan;
+        let activations = if recompute { "recomputed" } else { "kept" };
+        write!(formatter, "micro-batches of {micro_batch_tokens} tokens, activations {activations}, ")?;
+        write!(formatter, "a KV pool of {kv_tokens} tokens")?;
+        if let Some(bytes) = self.bytes {
+            write!(formatter, ", {} in all", HumanBytes(bytes))?;
+        }
+        if let Some(bytes) = self.host_bytes {
+            write!(formatter, "; the optimizer's state is on the host, which needs {}", HumanBytes(bytes))?;
+        }
+        Ok(())
+    }
+}
+
+/// A refusal for want of memory, with the numbers. `fit::plan` adds what to change.
+#[derive(Debug)]
+pub struct DoesNotFit {
+    pub message: String,
+    /// The least that `memory.gib` must allow, if the device has that much.
+    pub sufficient_limit: Option<usize>,
+}
+
+impl fmt::Display for DoesNotFit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for DoesNotFit {}

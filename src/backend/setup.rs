@@ -74,6 +74,17 @@ impl Workload {
     }
 }
 
+/// Where a GPU run keeps the f32 weights and Adam's moments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerPlace {
+    /// On the card, unless the run then does not fit.
+    #[default]
+    Auto,
+    Gpu,
+    Host,
+}
+
 /// The recipe's `[memory]` table: what is unset is planned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -81,6 +92,7 @@ pub struct MemoryLimits {
     pub gib: Option<f64>,
     pub micro_batch_tokens: Option<usize>,
     pub kv_tokens: Option<usize>,
+    pub optimizer: OptimizerPlace,
 }
 
 /// The choices that fix the order of sums, and so a run's bits. A run stores them.
@@ -91,6 +103,15 @@ pub struct MemoryPlan {
     pub kv_tokens: usize,
     /// The backward pass computes each layer's activations again instead of keeping them.
     pub recompute: bool,
+    /// The optimizer's state is in host memory.
+    #[serde(default)]
+    pub host_optimizer: bool,
+}
+
+impl MemoryPlan {
+    pub fn gives_the_bits_of(self, other: Self) -> bool {
+        Self { host_optimizer: other.host_optimizer, ..self } == other
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ use crate::model::{Config, RandomWeights};
 use crate::progress::Progress;
 use crate::recipe::{Recipe, Source, TeacherSettings};
 use crate::train::{State, Trace, Trainer, start_adapter};
-use crate::{backend, console};
+use crate::{backend, console, fit};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,12 +45,14 @@ impl Bench {
         let recipe = &self.recipe(&trace)?;
         recipe.warnings().iter().for_each(console::warn);
         let device = backend::open(recipe.device)?;
-        let teacher = recipe
-            .teacher
-            .as_ref()
-            .map(|teacher| TeacherSetup { config: config.clone(), weights: teacher.weights.into() });
-        let setup = Setup { teacher, ..recipe.setup(&config, trace.longest_prompt()) };
-        let plan = backend::plan_aloud(&*device, &setup)?;
+        let setup_of = |changed: &Recipe| {
+            let teacher = changed.teacher.as_ref().map(|teacher| teacher.weights.into());
+            let teacher = teacher.map(|weights| TeacherSetup { config: config.clone(), weights });
+            // No change of the recipe shortens the trace's answers.
+            let workload = recipe.setup(&config, trace.longest_prompt()).workload;
+            Setup { teacher, workload, ..changed.setup(&config, workload.longest_prompt) }
+        };
+        let (setup, plan) = (setup_of(recipe), fit::plan_aloud(&*device, recipe, setup_of)?);
         let weights = RandomWeights { seed: recipe.seed, deviation: 0.02 };
         let mut backend = device.load(&setup, plan, &weights)?;
         if recipe.teacher.is_some() {

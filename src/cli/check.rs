@@ -1,48 +1,113 @@
 //! `grpo check`.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::RecipeArgs;
+use super::Overrides;
+use crate::backend::{self, Device, Planned, Setup, cuda, self_test};
+use crate::error::bad_input;
 use crate::inputs::{Inputs, Splits};
 use crate::model::Layout;
-use crate::{backend, console};
+use crate::recipe::{Recipe, Source};
+use crate::{console, fit};
+
+const EXAMPLES: &str = "\
+Examples:
+  grpo check --recipe mine.toml
+  grpo check --recipe gsm8k --gpu 12
+  grpo check --self-test";
 
 /// Without training: show the device, the data's counts, one rendered prompt and the memory plan
 #[derive(Args)]
-#[command(after_help = "Examples:\n  grpo check --recipe mine.toml\n  grpo check --recipe gsm8k --set memory.gib=16")]
+#[command(after_help = EXAMPLES)]
 pub struct Check {
+    /// A recipe file, or the name of a built-in recipe
+    #[arg(long, required_unless_present = "self_test")]
+    recipe: Option<PathBuf>,
     #[command(flatten)]
-    recipe: RecipeArgs,
+    overrides: Overrides,
+    /// Plan for a card with this many GiB free. Needs no card, and downloads no weights
+    #[arg(long, value_name = "GIB", value_parser = parse_gib, conflicts_with = "self_test")]
+    gpu: Option<f64>,
+    /// Compare the card's results with the CPU's, on a small model with random weights
+    #[arg(long)]
+    self_test: bool,
+}
+
+fn parse_gib(text: &str) -> Result<f64, &'static str> {
+    let gib = text.trim().parse().ok().filter(|&gib| gib > 0.0 && gib < 1e6);
+    gib.ok_or("expected a number of GiB above 0, such as 24 or 7.5")
+}
+
+fn show(text: impl AsRef<str>) -> Result<()> {
+    console::result(console::printable(text.as_ref()))
 }
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let recipe = self.recipe.load()?;
+        let Some(name) = &self.recipe else {
+            let device = backend::open(Source::Defaults.load(&self.overrides.set)?.device)?;
+            show_device(&*device)?;
+            return run_self_test(&*device);
+        };
+        let recipe = self.overrides.apply_to(&Source::find(name)?)?;
+        if let Some(gib) = self.gpu {
+            show(format!("Device: a card with {gib} GiB free"))?;
+            return show_recipe(&recipe, &Inputs::load_without_weights(&recipe)?, |setup| {
+                cuda::plan_for_size(setup, gib)
+            });
+        }
         let (device, inputs) = backend::open_beside(recipe.device, None, || Inputs::load(&recipe, Splits::Both));
-        let show = |text: String| console::result(console::printable(&text));
         let device = device?;
-        show(format!("Device: {}", device.name()))?;
-        device.details().iter().try_for_each(|line| show(format!("  {line}")))?;
-
-        let inputs = inputs?;
-        inputs.warnings().iter().for_each(console::warn);
-        let (setup, name) = (inputs.setup(), &recipe.model.name);
-        let (weights, trained) = (Layout::model(&setup.config).elements(), setup.trained_layout().elements());
-        let revision = inputs.revision.as_ref().map_or(String::new(), |revision| format!(" at {revision}"));
-        show(format!("Model: {name}{revision}, {:?}, {weights} weights, {trained} trained", setup.config.family))?;
-        for (key, dataset) in [("data.train", &inputs.train), ("data.eval", &inputs.eval)] {
-            let Some(dataset) = dataset else { continue };
-            let longest = dataset.problems.iter().map(|problem| problem.prompt_ids.len()).max().unwrap_or(0);
-            let (count, too_long) = (dataset.problems.len(), dataset.too_long);
-            show(format!(
-                "{key}: {count} problems, the longest prompt {longest} tokens; {too_long} left out as too long"
-            ))?;
-        }
-        if let Some(problem) = inputs.train_problems().first() {
-            show(format!("The first prompt, {} tokens:\n{}", problem.prompt_ids.len(), problem.prompt))?;
-            problem.answer.iter().try_for_each(|answer| show(format!("Its answer: {answer}")))?;
-        }
-        show(format!("Memory plan: {}", device.plan(&setup)?))
+        show_device(&*device)?;
+        show_recipe(&recipe, &inputs?, |setup| device.plan(setup))?;
+        if self.self_test { run_self_test(&*device) } else { Ok(()) }
     }
+}
+
+fn show_device(device: &dyn Device) -> Result<()> {
+    show(format!("Device: {}", device.name()))?;
+    device.details().iter().try_for_each(|line| show(format!("  {line}")))
+}
+
+fn show_recipe(recipe: &Recipe, inputs: &Inputs<'_>, planner: impl Fn(&Setup) -> Result<Planned>) -> Result<()> {
+    inputs.warnings().iter().for_each(console::warn);
+    let (setup, name) = (inputs.setup(), &recipe.model.name);
+    let (weights, trained) = (Layout::model(&setup.config).elements(), setup.trained_layout().elements());
+    let revision = inputs.revision.as_ref().map_or(String::new(), |revision| format!(" at {revision}"));
+    show(format!("Model: {name}{revision}, {:?}, {weights} weights, {trained} trained", setup.config.family))?;
+    for (key, dataset) in [("data.train", &inputs.train), ("data.eval", &inputs.eval)] {
+        let Some(dataset) = dataset else { continue };
+        let longest = dataset.problems.iter().map(|problem| problem.prompt_ids.len()).max().unwrap_or(0);
+        let (count, too_long) = (dataset.problems.len(), dataset.too_long);
+        show(format!("{key}: {count} problems, the longest prompt {longest} tokens; {too_long} left out as too long"))?;
+    }
+    if let Some(problem) = inputs.train_problems().first() {
+        show(format!("The first prompt, {} tokens:\n{}", problem.prompt_ids.len(), problem.prompt))?;
+        problem.answer.iter().try_for_each(|answer| show(format!("Its answer: {answer}")))?;
+    }
+    show(format!("Memory plan: {}", fit::plan(planner, recipe, |recipe| inputs.setup_for(recipe))?))
+}
+
+fn run_self_test(device: &dyn Device) -> Result<()> {
+    if !device.is_gpu() {
+        return Err(bad_input!("--self-test compares a GPU with the CPU, and no NVIDIA card is in use here"));
+    }
+    let comparisons = self_test::run(device)?;
+    for comparison in &comparisons {
+        let verdict = if comparison.passes() { "ok" } else { "FAILED" };
+        show(format!(
+            "{verdict:6} {}: off by {:.5}, at most {:.5}",
+            comparison.what, comparison.error, comparison.bound
+        ))?;
+    }
+    let failed = comparisons.iter().filter(|comparison| !comparison.passes()).count();
+    ensure!(
+        failed == 0,
+        "{failed} of {} comparisons failed: do not trust runs on this card with these libraries",
+        comparisons.len()
+    );
+    show("The self-test passed")
 }

@@ -55,8 +55,8 @@ impl Eval {
             Inputs::load_with(&recipe, Splits::EvalOnly, trained.as_ref().map(Trained::open_model).transpose()?)
         });
         let (mut inputs, device) = (inputs?, device?);
-        let setup = Setup { training: None, ..inputs.setup() };
-        let plan = backend::plan_aloud(&*device, &setup)?;
+        let setup_of = |recipe: &_| Setup { training: None, ..inputs.setup_for(recipe) };
+        let (setup, plan) = (setup_of(&recipe), crate::fit::plan_aloud(&*device, &recipe, setup_of)?);
         let mut backend = {
             let merged = trained.as_ref().map(|trained| trained.weights(&inputs.model)).transpose()?;
             let weights: &dyn WeightSource = merged.as_deref().unwrap_or(&inputs.model);

@@ -36,6 +36,15 @@ pub struct Fetched {
 
 /// `name` is a folder, or a hub id with an optional `@REVISION`. A cached commit needs no network.
 pub fn model_folder(name: &str) -> Result<Fetched> {
+    fetch_model(name, |repository| repository.fetch(Probe::File("config.json"), model_files))
+}
+
+/// Only the config and the tokenizer are sure to be there.
+pub fn model_folder_without_weights(name: &str) -> Result<Fetched> {
+    fetch_model(name, |repository| repository.for_a_part().fetch(Probe::File("config.json"), small_files))
+}
+
+fn fetch_model(name: &str, fetch: impl FnOnce(Repository) -> Result<(PathBuf, String)>) -> Result<Fetched> {
     if Path::new(name).is_dir() {
         return Ok(Fetched { path: name.into(), revision: None });
     }
@@ -44,11 +53,11 @@ pub fn model_folder(name: &str) -> Result<Fetched> {
     }
     let name = Name::of_model(name)
         .ok_or_else(|| bad_input!("the model {name} is neither a folder nor a hub id such as Qwen/Qwen3-0.6B"))?;
-    let (path, commit) = Repository::open(name)?.fetch(Probe::File("config.json"), model_files)?;
+    let (path, commit) = fetch(Repository::open(name)?)?;
     Ok(Fetched { path, revision: Some(commit) })
 }
 
-fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
+fn small_files(snapshot: &Snapshot) -> Result<PathBuf> {
     let config = snapshot.require("config.json")?;
     snapshot.require("tokenizer.json")?;
     // Nearly every model has this file, so even offline its absence from the cache is not taken on trust.
@@ -57,13 +66,18 @@ fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
     if fs::read_to_string(&config).is_ok_and(|text| text.contains("\"vision_config\"")) {
         snapshot.find_optional(&VISION_FILES)?;
     }
+    Ok(config.with_file_name(""))
+}
+
+fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
+    let folder = small_files(snapshot)?;
     if snapshot.has_cached(WEIGHTS_INDEX) || snapshot.find(WEIGHTS)?.is_none() {
         let index = snapshot.find(WEIGHTS_INDEX)?.ok_or_else(|| snapshot.lacks(WEIGHTS))?;
         for shard in shards(&index)? {
             snapshot.require(&shard)?;
         }
     }
-    Ok(config.with_file_name(""))
+    Ok(folder)
 }
 
 fn shards(index: &Path) -> Result<BTreeSet<String>> {

@@ -30,6 +30,8 @@ pub struct Repository {
     cache: Cache,
     /// `None` under `HF_HUB_OFFLINE`.
     client: Option<Client>,
+    /// What is fetched is not all that a run needs, so a cached revision stays at its commit.
+    is_partial: bool,
 }
 
 /// The files of one commit. A commit never changes, so what the cache knows of it is final.
@@ -43,7 +45,11 @@ pub struct Snapshot<'a> {
 impl Repository {
     pub fn open(name: Name) -> Result<Self> {
         let client = if environment::is_offline() { None } else { Some(Client::new()?) };
-        Ok(Self { cache: Cache::new(&environment::cache_root()?, &name), name, client })
+        Ok(Self { cache: Cache::new(&environment::cache_root()?, &name), name, client, is_partial: false })
+    }
+
+    pub fn for_a_part(self) -> Self {
+        Self { is_partial: true, ..self }
     }
 
     /// Runs `gather` on the revision's commit, and returns that too.
@@ -99,7 +105,7 @@ impl Repository {
     fn move_revision(&self, client: &Client, commit: &str) -> io::Result<()> {
         let Self { name, cache, .. } = self;
         let earlier = cache.commit_of(&name.revision);
-        if earlier.as_deref() == Some(commit) {
+        if earlier.as_deref() == Some(commit) || (self.is_partial && earlier.is_some()) {
             return Ok(());
         }
         let files = earlier.map(|earlier| cache.files(&earlier)).unwrap_or_default();

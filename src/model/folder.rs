@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::json::JsonFile;
-use super::shards::Shards;
 use super::stops;
+use super::store::Store;
 use super::{Config, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
@@ -19,7 +19,7 @@ pub struct Model {
     /// Every id that the config, the generation config or the tokenizer calls an end, ascending. Runs of format
     /// version 1 stopped at these alone.
     pub eos_ids: Vec<u32>,
-    pub(super) shards: Shards,
+    pub(super) store: Store,
 }
 
 impl Model {
@@ -29,15 +29,23 @@ impl Model {
 
     /// The config and tokenizer in `folder`, with the `weights` of another folder, or of one safetensors file.
     pub fn open_parts(folder: &Path, weights: &Path) -> Result<Self> {
+        Self::open_with(folder, |config| Store::open(weights, config))
+    }
+
+    /// Enough to plan a run.
+    pub fn open_without_weights(folder: &Path) -> Result<Self> {
+        Self::open_with(folder, |_| Ok(Store::Absent))
+    }
+
+    fn open_with(folder: &Path, open_store: impl FnOnce(&Config) -> Result<Store> + Send) -> Result<Self> {
         let files = ModelFiles::read(folder)?;
         let config_file = JsonFile::read(&folder.join("config.json"))?;
         let config = Config::parse(&config_file)?;
-        let (shards, tokenizer) =
-            rayon::join(|| Shards::open(weights, &config), || Tokenizer::open(folder, config.vocab));
-        let (shards, tokenizer) = (shards?, tokenizer?);
+        let (store, tokenizer) = rayon::join(|| open_store(&config), || Tokenizer::open(folder, config.vocab));
+        let (store, tokenizer) = (store?, tokenizer?);
         let eos_ids = stops::eos_ids(folder, &tokenizer, config.vocab)?;
         let stop_ids = stops::with_end_of_turn(&eos_ids, &tokenizer);
-        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, shards })
+        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, store })
     }
 
     /// What the folder holds that its owner may expect to be used, and is not.
@@ -62,17 +70,17 @@ impl Model {
 
     /// A hash of every weight. It reads them all, on all cores.
     pub fn fingerprint(&self) -> String {
-        format!("{:016x}", self.shards.hash())
+        format!("{:016x}", self.store.hash())
     }
 
     /// Whether the mapped weights are those of `fingerprint`, even if their files were written into meanwhile.
     pub fn has_fingerprint(&self, fingerprint: &str) -> bool {
-        self.shards.are_whole() && self.fingerprint() == fingerprint
+        self.store.is_whole() && self.fingerprint() == fingerprint
     }
 }
 
 impl WeightSource for Model {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        self.shards.tensor(&spec.name)
+        self.store.tensor(spec)
     }
 }

@@ -43,9 +43,13 @@ impl JsonFile {
         }
     }
 
-    #[cfg(test)]
+    /// A config that no file holds.
     pub fn of(object: Value) -> Self {
-        Self { path: "config.json".into(), scope: String::new(), keys: serde_json::from_value(object).unwrap() }
+        Self {
+            path: "config.json".into(),
+            scope: String::new(),
+            keys: serde_json::from_value(object).unwrap_or_default(),
+        }
     }
 
     /// Dots reach nested keys, and `null` counts as unset.

@@ -21,6 +21,7 @@ mod rotary;
 mod save;
 mod shards;
 mod stops;
+mod store;
 mod tensors;
 #[cfg(test)]
 mod tests;

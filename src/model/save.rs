@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::shards::SINGLE_FILE;
-use super::{Layout, Model, ModelFiles, StoredType, TensorSpec, WeightSource};
+use super::{Layout, Model, ModelFiles, Naming, StoredType, TensorSpec, WeightSource};
 use crate::files::{fill_folder, write_whole};
 
 impl Model {
@@ -42,11 +42,12 @@ impl Model {
     /// Under the names that this model's files use, and with the tensors that they hold beside the text model.
     fn write_weights(&self, to: &Path, dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
         let specs = Layout::model(&self.config).tensors;
-        let mut entries = Vec::new();
+        let (shards, mut entries) = (self.store.shards(), Vec::new());
+        let naming = shards.map_or(Naming::ALONE, |shards| shards.naming);
         for spec in &specs {
-            entries.push(Entry::converted(self.shards.naming.apply(&spec.name), spec, dtype, weights));
+            entries.push(Entry::converted(naming.apply(&spec.name), spec, dtype, weights));
         }
-        for (name, info, bytes) in self.shards.unused() {
+        for (name, info, bytes) in shards.iter().flat_map(|shards| shards.unused()) {
             let (name, shape) = (name.clone(), info.shape.clone());
             entries.push(Entry { name, dtype: info.dtype, shape, bytes: Box::new(move || Ok(bytes.into())) });
         }

@@ -135,9 +135,15 @@ fn a_wrapper_is_saved_with_its_tower_and_its_processor() {
     let (model, export) = (folder.open(), Folder(TempDir::new().unwrap()));
     model.save_as(export.0.path(), StoredType::F32, &model).unwrap();
     let exported = export.open();
-    assert!(model.shards.unused().count() > 10);
+    assert!(model.store.shards().unwrap().unused().count() > 10);
     let unused = |model: &Model| -> Vec<_> {
-        model.shards.unused().map(|(name, info, bytes)| (name.clone(), info.shape.clone(), bytes.to_vec())).collect()
+        model
+            .store
+            .shards()
+            .unwrap()
+            .unused()
+            .map(|(name, info, bytes)| (name.clone(), info.shape.clone(), bytes.to_vec()))
+            .collect()
     };
     assert_eq!((unused(&exported), exported.fingerprint()), (unused(&model), model.fingerprint()));
     assert!(export.path("processor_config.json").exists());

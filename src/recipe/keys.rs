@@ -155,3 +155,14 @@ fn reward(recipe: &mut Table, index: Option<usize>) -> Result<&mut Table> {
     rewards.resize(count.max(index + 1), Table::new().into());
     rewards[index].as_table_mut().ok_or_else(not_a_list)
 }
+
+impl Recipe {
+    /// This recipe with more `--set`s, none of which is a path.
+    pub fn with(&self, assignments: &[String]) -> Result<Self> {
+        let mut table = Table::try_from(self)?;
+        assignments.iter().try_for_each(|assignment| set(&mut table, assignment))?;
+        let recipe: Self = table.try_into()?;
+        recipe.validate()?;
+        Ok(recipe)
+    }
+}

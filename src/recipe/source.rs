@@ -99,7 +99,7 @@ const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as
 
 /// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.
 fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
-    const CHOICES: [&str; 7] = ["device", "precision", "weights", "kv", "kind", "scale", "schedule"];
+    const CHOICES: [&str; 8] = ["device", "optimizer", "precision", "weights", "kv", "kind", "scale", "schedule"];
     keys::check_known(table)?;
     for (key, text) in keys::strings(table) {
         let is_path = keys::PATHS.contains(&key.as_str());

@@ -99,7 +99,7 @@ impl Earlier {
         }
 
         let before = &self.record;
-        if before.memory_plan != now.memory_plan || before.device != now.device {
+        if !before.memory_plan.gives_the_bits_of(now.memory_plan) || before.device != now.device {
             console::note("The device or the memory plan has changed, so rounding will differ from an unbroken run's");
         } else if both_known_and_differ(&before.device_details, &now.device_details) {
             console::note(format!(

@@ -11,7 +11,7 @@ use super::checkpoint::{PARTS, write_manifest, write_part};
 use super::lock::Lock;
 use super::store::Store;
 use super::{Record, RunFolder};
-use crate::backend::Backend;
+use crate::backend::{Backend, host};
 use crate::error::bad_input;
 use crate::files::{remove_folder, rename_durably};
 use crate::model::Layout;
@@ -37,8 +37,7 @@ impl Saver {
     pub fn new(lock: &Arc<Lock>, layout: Layout, keep: usize, host_memory: Option<u64>) -> Self {
         let elements = layout.elements();
         // A larger state goes through one buffer, and only its last part is written in the background.
-        let fits = host_memory.is_none_or(|bytes| (PARTS.len() * 4 * elements) as u64 <= bytes / 2);
-        let count = if fits { PARTS.len() } else { 1 };
+        let count = host::arrays_held_by_a_save(elements, host_memory);
         // Zeros would be mapped lazily, and the first save would wait for the page faults.
         let worker = thread::spawn(move || Ok((0..count).map(|_| vec![1.0; elements]).collect()));
         Self { lock: Arc::clone(lock), layout: Arc::new(layout), keep, buffers: Vec::new(), worker: Some(worker) }

@@ -18,10 +18,11 @@ use super::store::Store;
 use super::summary::Summary;
 use super::superseded::Superseded;
 use super::{RunFolder, Trained, Which};
-use crate::backend::{self, Device, DeviceChoice, MemoryPlan, StatePart};
+use crate::backend::{self, Device, DeviceChoice, MemoryPlan, Setup, StatePart, host};
 use crate::console;
 use crate::error::bad_input;
 use crate::files::replace_file;
+use crate::fit;
 use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::model::{Layout, Model, ModelFiles};
@@ -97,7 +98,12 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
 
     let session = Session {
         logs: Logs::open(folder, (step > 0).then_some(step), evaluations::conditions(recipe, &record.origin)?)?,
-        saver: Saver::new(&lock, inputs.setup().trained_layout(), recipe.checkpoint.keep, backend::cpu::host_memory()),
+        saver: Saver::new(
+            &lock,
+            inputs.setup().trained_layout(),
+            recipe.checkpoint.keep,
+            host::memory_for_saves(plan, &inputs.setup()),
+        ),
         progress: Progress::new(step, recipe.steps),
         summary: Summary::default(),
         saved_step: step,
@@ -152,7 +158,10 @@ fn load_trainer<'r>(
     }
     let layout = setup.trained_layout();
     check_disk(&launch.folder, recipe, &layout, &Layout::model(&setup.config), state.step)?;
-    let plan = backend::plan_aloud(device, &setup)?;
+    let plan = fit::plan_aloud(device, recipe, |recipe| Setup {
+        earlier_plan: setup.earlier_plan,
+        ..inputs.setup_for(recipe)
+    })?;
     let mut backend = device.load(&setup, plan, &inputs.model)?;
     inputs.teacher_model().map_or(Ok(()), |teacher| backend.load_teacher(teacher))?;
     match earlier {

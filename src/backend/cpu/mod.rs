@@ -21,7 +21,8 @@ use std::{env, thread};
 use anyhow::{Context, Result};
 
 use super::{
-    Backend, Device, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Planned, Scores, Setup, StatePart,
+    Backend, Device, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Planned, Scores, Setup,
+    StatePart, host,
 };
 use crate::model::{Formats, Rounded, WeightSource};
 use engine::CpuEngine;
@@ -64,7 +65,7 @@ impl Device for Cpu {
     }
 
     fn plan(&self, setup: &Setup) -> Result<Planned> {
-        plan::plan(setup, host_memory())
+        plan::plan(setup, host::total_memory())
     }
 
     fn load(&self, setup: &Setup, plan: MemoryPlan, weights: &dyn WeightSource) -> Result<Box<dyn Backend>> {
@@ -129,7 +130,7 @@ impl Backend for CpuBackend {
     }
 
     fn peak_memory_bytes(&self) -> Option<u64> {
-        proc_bytes("/proc/self/status", "VmHWM:")
+        host::proc_bytes("/proc/self/status", "VmHWM:")
     }
 }
 
@@ -145,17 +146,4 @@ fn networks(setup: &Setup, weights: &dyn WeightSource) -> Result<(Network, Netwo
 fn has_own_learner(setup: &Setup) -> bool {
     let matched = setup.training.is_some_and(|training| training.matched);
     setup.weights != Formats::NATIVE && !matched && !setup.holds_weights_once()
-}
-
-/// The machine's memory in bytes, or its container's limit where that is lower.
-pub fn host_memory() -> Option<u64> {
-    let limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    proc_bytes("/proc/meminfo", "MemTotal:").into_iter().chain(limit).min()
-}
-
-/// A figure in kB from one of Linux's status files.
-fn proc_bytes(file: &str, label: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(file).ok()?;
-    let figure = text.lines().find_map(|line| line.strip_prefix(label))?;
-    Some(figure.trim_end_matches("kB").trim().parse::<u64>().ok()? * 1024)
 }

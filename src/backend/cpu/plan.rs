@@ -4,8 +4,7 @@ use anyhow::Result;
 
 use super::has_own_learner;
 use super::learner::HEAD_CHUNK_LOGITS;
-use crate::backend::{MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
-use crate::error::bad_input;
+use crate::backend::{DoesNotFit, MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
 use crate::model::Layout;
 
 const GIB: f64 = (1 << 30) as f64;
@@ -88,6 +87,7 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
             micro_batch_tokens,
             kv_tokens,
             recompute: micro_batch_tokens.saturating_mul(costs.kept_row) > working,
+            host_optimizer: false,
         }
     });
 
@@ -95,13 +95,12 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
     if bytes > limit {
         let [needed, fixed, limit] = [bytes, costs.fixed, limit].map(|bytes| bytes as f64 / GIB);
         let source = if setup.memory.gib.is_some() { "`memory.gib` allows" } else { "this machine has" };
-        let trains_all = setup.training.is_some() && setup.lora().is_none();
-        let smaller = if trains_all { "Set `lora.rank`, take" } else { "Take" };
-        return Err(bad_input!(
+        let message = format!(
             "the recipe needs about {needed:.2} GiB on the CPU, {fixed:.2} GiB of it for weights and optimizer, and \
-             {source} {limit:.2} GiB. {smaller} a smaller model, or lower `rollout.max_tokens`, \
-             `memory.micro_batch_tokens` or `memory.kv_tokens`"
-        ));
+             {source} {limit:.2} GiB"
+        );
+        let sufficient_limit = Some(bytes).filter(|&bytes| machine_bytes.is_none_or(|machine| bytes as u64 <= machine));
+        return Err(DoesNotFit { message, sufficient_limit }.into());
     }
-    Ok(Planned { plan, bytes: Some(bytes as u64) })
+    Ok(Planned { plan, bytes: Some(bytes as u64), host_bytes: None })
 }

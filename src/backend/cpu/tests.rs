@@ -2,11 +2,11 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use super::{Cpu, plan};
+use crate::backend::DoesNotFit;
 use crate::backend::{
     AdamStep, Backend, Device, KvFormat, Lora, MemoryLimits, MemoryPlan, Packed, Precision, Sampling, Scorer, Scores,
     Setup, SharedPrompt, StatePart, Training, Workload, contract,
 };
-use crate::error::BadInput;
 use crate::model::{Config, Model, Prequantized, Stored, StoredType, TensorSpec, WeightSource};
 use crate::quant::Format;
 use crate::random;
@@ -162,7 +162,7 @@ fn appended_and_sampled_tokens_can_alternate() {
         let mut fixture = Fixture::new(&tiny);
         fixture.setup.workload = contract::WORKLOAD;
         let backend = &mut *fixture.load();
-        let conversations = contract::converse(&mut *backend.engine());
+        let conversations = contract::converse(&mut *backend.engine()).unwrap();
         let (engine, learner) = (conversations.logprobs(), conversations.score(backend));
         assert_eq!(engine.len(), learner.len());
         assert!(engine.iter().zip(learner).all(|(engine, learner)| (engine - learner).abs() < 1e-4));
@@ -348,14 +348,13 @@ fn the_plan_fits_the_limit_or_says_why_not() {
     assert_eq!(roomy.plan, on_machine(&setup, 32).unwrap().plan);
     assert!(roomy.plan.recompute && roomy.plan.micro_batch_tokens == 199 + 1024);
     let refusal = on_machine(&setup, 8).unwrap_err();
-    assert!(refusal.is::<BadInput>() && refusal.to_string().contains("this machine has 8.00 GiB. Set `lora.rank`"));
+    assert!(refusal.is::<DoesNotFit>() && refusal.to_string().ends_with("this machine has 8.00 GiB"));
 
     setup.training = Some(Training { lora: Some(LORA), ..Training::default() });
-    assert!(!on_machine(&setup, 1).unwrap_err().to_string().contains("lora"));
     setup.memory.gib = Some(9.5);
     assert!(on_machine(&setup, 64).unwrap().bytes.unwrap() <= 19 << 29);
 
-    let earlier = MemoryPlan { micro_batch_tokens: 1300, kv_tokens: 2048, recompute: true };
+    let earlier = MemoryPlan { micro_batch_tokens: 1300, kv_tokens: 2048, recompute: true, host_optimizer: false };
     setup.earlier_plan = Some(earlier);
     assert_eq!(on_machine(&setup, 64).unwrap().plan, earlier);
     setup.memory.kv_tokens = Some(1);

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::room::Room;
 use super::runtime::{Card, load_libraries};
 use super::{CudaBackend, plan};
 use crate::backend::{Backend, Device, MemoryPlan, Planned, Setup};
@@ -43,7 +44,7 @@ impl Device for Cuda {
     }
 
     fn plan(&self, setup: &Setup) -> Result<Planned> {
-        plan::plan(setup, self.card.memory()?.0)
+        plan::plan(setup, Room::on(&self.card, setup)?)
     }
 
     fn load(&self, setup: &Setup, plan: MemoryPlan, weights: &dyn WeightSource) -> Result<Box<dyn Backend>> {

@@ -29,9 +29,9 @@ pub enum Storage {
 
 pub enum MatrixTraining {
     Frozen,
-    /// `master` is its part of Adam's f32 weights. Its gradient stands at the matrix's `offset`.
+    /// `master` is its part of Adam's f32 weights, unless they are on the host. Its gradient stands at its `offset`.
     Full {
-        master: Buffer<f32>,
+        master: Option<Buffer<f32>>,
     },
     /// The storage holds `base + scale B A`, merged anew after each update.
     Merged {

@@ -6,8 +6,10 @@ mod engine;
 mod learner;
 mod matrix;
 mod network;
+mod offload;
 mod ops;
 mod plan;
+mod room;
 mod runtime;
 mod teacher;
 #[cfg(test)]
@@ -25,11 +27,13 @@ pub use self::device::Cuda;
 use self::engine::{EngineBuffers, EngineParts};
 use self::learner::{LearnerBuffers, LearnerParts};
 use self::network::Network;
+use self::offload::HostState;
 use self::ops::Workspace;
-use self::runtime::{Blas, Buffer, Card, Carver, Compiler, Gpu};
+pub use self::plan::plan_for_size;
+use self::runtime::{Blas, Card, Carver, Compiler, Gpu};
 use self::teacher::Teacher;
 use self::transfer::{Transfer, TransferBuffers};
-use self::weights::{RunWeights, Trained};
+use self::weights::RunWeights;
 use super::{Backend, Engine, Learner, MemoryPlan, NO_TEACHER, ONLY_EVALUATES, Packed, Scores, Setup, StatePart};
 use crate::model::WeightSource;
 
@@ -53,7 +57,8 @@ struct CudaBackend {
 
 impl CudaBackend {
     fn load(card: &Card, setup: &Setup, plan: MemoryPlan, source: &dyn WeightSource) -> Result<Self> {
-        let gpu = Gpu::new(card)?;
+        let (gpu, setup) = (Gpu::new(card)?, &plan::with_optimizer(setup, plan.host_optimizer));
+        let host_state = HostState::pin(&gpu, setup)?;
         let RunWeights { trained, policy, reference } = gpu.carve(|carver| RunWeights::carve(carver, setup))?;
         let workspace = gpu.carve(|carver| Workspace::carve(carver, card.target))?;
         let arena = gpu.allocate(plan::arena_bytes(setup, &policy, plan))?;
@@ -61,12 +66,14 @@ impl CudaBackend {
 
         // Kernels compile in the background, in the order in which they are asked for here.
         let compiler = Rc::new(Compiler::new(card.target, setup.precision)?);
-        let transfer = Transfer::new(&compiler, setup, TransferBuffers::carve(&mut turn(), &policy));
+        let transfer = Transfer::new(&compiler, setup, TransferBuffers::carve(&mut turn(), &policy))
+            .with_host_weights(host_state.part(StatePart::Weights));
         let policy = Network::new(&compiler, &setup.config, policy);
         let engine =
             EngineParts::new(&compiler, setup, &policy, EngineBuffers::carve(&mut turn(), setup, plan.kv_tokens));
-        let learner = trained
-            .map(|trained| LearnerParts::new(&compiler, trained, LearnerBuffers::carve(&mut turn(), setup, plan)));
+        let learner = trained.map(|trained| {
+            LearnerParts::new(&compiler, trained, host_state, LearnerBuffers::carve(&mut turn(), setup, plan))
+        });
         let blas = Blas::new(&gpu, setup.precision)?;
 
         transfer.load(&gpu, &policy, source)?;
@@ -78,17 +85,8 @@ impl CudaBackend {
         Ok(Self { engine, learner, transfer, policy, reference, teacher, context: Context { gpu, blas, workspace } })
     }
 
-    fn trained(&self) -> Result<Trained> {
-        Ok(self.learner.as_ref().context(ONLY_EVALUATES)?.trained)
-    }
-
-    fn state(&self, part: StatePart) -> Result<Buffer<f32>> {
-        let adam = self.trained()?.adam;
-        Ok(match part {
-            StatePart::Weights => adam.weights,
-            StatePart::FirstMoment => adam.first_moment,
-            StatePart::SecondMoment => adam.second_moment,
-        })
+    fn learner_parts(&self) -> Result<&LearnerParts> {
+        self.learner.as_ref().context(ONLY_EVALUATES)
     }
 }
 
@@ -98,12 +96,11 @@ impl Backend for CudaBackend {
     }
 
     fn learner(&mut self) -> Result<Box<dyn Learner + '_>> {
-        let parts = self.learner.as_ref().context(ONLY_EVALUATES)?;
-        Ok(Box::new(parts.take_turn(&self.context, &self.policy, self.reference.as_ref())?))
+        Ok(Box::new(self.learner_parts()?.take_turn(&self.context, &self.policy, self.reference.as_ref())?))
     }
 
     fn update_weights(&mut self) -> Result<()> {
-        self.transfer.update(&self.context.gpu, self.trained()?, &self.policy)
+        self.transfer.update(&self.context.gpu, self.learner_parts()?.trained, &self.policy)
     }
 
     fn load_teacher(&mut self, weights: &dyn WeightSource) -> Result<()> {
@@ -115,11 +112,13 @@ impl Backend for CudaBackend {
     }
 
     fn read_state(&mut self, part: StatePart, into: &mut [f32]) -> Result<()> {
-        self.context.gpu.download_into(self.state(part)?, into)
+        let LearnerParts { trained, host_state, .. } = self.learner_parts()?;
+        host_state.read(&self.context.gpu, trained.adam, part, into)
     }
 
     fn write_state(&mut self, part: StatePart, offset: usize, values: &[f32]) -> Result<()> {
-        self.context.gpu.upload(values, self.state(part)?.skip(offset)).map(drop)
+        let LearnerParts { trained, host_state, .. } = self.learner_parts()?;
+        host_state.write(&self.context.gpu, trained.adam, part, offset, values)
     }
 
     /// Nothing is freed during a run, so what the card has in use is the peak.

@@ -7,18 +7,17 @@ use anyhow::{Context, Result};
 
 use super::engine::{self, EngineBuffers};
 use super::learner::LearnerBuffers;
+use super::offload::HostState;
 use super::ops::layer_page_bytes;
+use super::room::{GIB, HOST_OVERHEAD_BYTES, OVERHEAD_BYTES, Room};
 use super::runtime::Carver;
 use super::teacher::Teacher;
 use super::transfer::TransferBuffers;
 use super::weights::{RunWeights, Weights};
-use crate::backend::{MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
+use crate::backend::{DoesNotFit, MemoryLimits, MemoryPlan, OptimizerPlace, PAGE_TOKENS, Planned, Setup, Workload};
 use crate::error::bad_input;
 use crate::model::Config;
 
-const GIB: f64 = (1u64 << 30) as f64;
-/// For the CUDA context, the kernels, graphs and cuBLASLt. About half is taken before free memory can be read.
-const OVERHEAD_BYTES: usize = 1 << 30;
 /// A plan fills its limit, and the release that resumes it may carve a little more. `OVERHEAD_BYTES` has room for that.
 const RESUME_SLACK_BYTES: usize = 32 << 20;
 /// Longer micro-batches are hardly faster.
@@ -33,17 +32,75 @@ pub fn arena_bytes(setup: &Setup, policy: &Weights, plan: MemoryPlan) -> usize {
     engine.max(learner).max(teacher).max(Carver::measure(|carver| TransferBuffers::carve(carver, policy)))
 }
 
-pub fn plan(setup: &Setup, free_bytes: usize) -> Result<Planned> {
-    check_shape(&setup.config)?;
-    let (weights, weight_bytes) = Carver::dry_run(|carver| RunWeights::carve(carver, setup));
-    let teacher = setup.of_teacher();
-    teacher.iter().try_for_each(|teacher| check_shape(&teacher.config).context("the teacher"))?;
-    let weight_bytes = weight_bytes + teacher.as_ref().map_or(0, Teacher::weight_bytes);
-    let fixed = OVERHEAD_BYTES + weight_bytes;
-    let total = |plan| fixed + arena_bytes(setup, &weights.policy, plan);
-    let on_card = free_bytes + OVERHEAD_BYTES / 2;
-    let limit = setup.memory.gib.map_or(on_card, |gib| on_card.min((gib * GIB) as usize));
+/// The plan that a card with this much memory free would get.
+pub fn plan_for_size(setup: &Setup, gib: f64) -> Result<Planned> {
+    plan(setup, Room::of_size((gib * GIB as f64) as usize))
+}
 
+/// `setup`, with `memory.optimizer` decided.
+pub fn with_optimizer(setup: &Setup, on_host: bool) -> Setup {
+    let optimizer = if on_host { OptimizerPlace::Host } else { OptimizerPlace::Gpu };
+    Setup { memory: MemoryLimits { optimizer, ..setup.memory }, ..setup.clone() }
+}
+
+/// A run with its optimizer's state in one place.
+struct Placed {
+    setup: Setup,
+    policy: Weights,
+    weight_bytes: usize,
+    /// Pinned memory, the one array that a save needs, and the rest of the process.
+    host_bytes: Option<usize>,
+}
+
+impl Placed {
+    fn new(setup: &Setup, on_host: bool) -> Self {
+        let setup = with_optimizer(setup, on_host);
+        let (weights, weight_bytes) = Carver::dry_run(|carver| RunWeights::carve(carver, &setup));
+        let weight_bytes = weight_bytes + setup.of_teacher().as_ref().map_or(0, Teacher::weight_bytes);
+        let elements = HostState::elements(&setup).iter().sum::<usize>() + setup.trained_layout().elements();
+        let host_bytes = on_host.then_some(elements * size_of::<f32>() + HOST_OVERHEAD_BYTES);
+        Self { setup, policy: weights.policy, weight_bytes, host_bytes }
+    }
+
+    /// From the fastest on.
+    fn options(setup: &Setup, room: Room) -> Vec<Self> {
+        let on_host: &[bool] = match setup.training.map(|_| setup.memory.optimizer) {
+            Some(OptimizerPlace::Host) => &[true],
+            Some(OptimizerPlace::Auto) if !room.is_integrated => &[false, true],
+            _ => &[false],
+        };
+        on_host.iter().map(|&on_host| Self::new(setup, on_host)).collect()
+    }
+
+    fn fits_the_host(&self, room: Room) -> bool {
+        self.host_bytes.zip(room.host_bytes).is_none_or(|(needed, available)| needed <= available)
+    }
+
+    fn bytes(&self, plan: MemoryPlan) -> usize {
+        OVERHEAD_BYTES + self.weight_bytes + arena_bytes(&self.setup, &self.policy, plan)
+    }
+
+    fn planned(&self, plan: MemoryPlan) -> Planned {
+        Planned {
+            plan: MemoryPlan { host_optimizer: self.host_bytes.is_some(), ..plan },
+            bytes: Some(self.bytes(plan) as u64),
+            host_bytes: self.host_bytes.map(|bytes| bytes as u64),
+        }
+    }
+
+    /// The largest KV pool that `budget` holds.
+    fn kv_tokens(&self, budget: usize) -> usize {
+        let beside_pages = Carver::measure(|carver| EngineBuffers::carve(carver, &self.setup, 0));
+        // Each layer's pages may be padded to an aligned start.
+        let layers = self.setup.config.attention_layers();
+        let room = (budget - OVERHEAD_BYTES - self.weight_bytes - beside_pages).saturating_sub(256 * layers);
+        room / (layers * layer_page_bytes(self.setup.config.heads(), self.setup.kv)) * PAGE_TOKENS
+    }
+}
+
+pub fn plan(setup: &Setup, room: Room) -> Result<Planned> {
+    check_shape(&setup.config)?;
+    setup.of_teacher().iter().try_for_each(|teacher| check_shape(&teacher.config).context("the teacher"))?;
     let Workload { longest_prompt, max_tokens, .. } = setup.workload;
     let least_kv = engine::pages_per_row(setup) * PAGE_TOKENS;
     let (least_rows, asked) = (longest_prompt + max_tokens - 1, setup.memory);
@@ -63,27 +120,23 @@ pub fn plan(setup: &Setup, free_bytes: usize) -> Result<Planned> {
         serves(asked.micro_batch_tokens, plan.micro_batch_tokens, least_rows)
             && serves(asked.kv_tokens, plan.kv_tokens, least_kv)
     };
-    let planned = |plan| Planned { plan, bytes: Some(total(plan) as u64) };
-    if let Some(earlier) =
-        setup.earlier_plan.filter(|plan| still_serves(plan) && total(*plan) <= limit + RESUME_SLACK_BYTES)
+    let options = Placed::options(setup, room);
+    let possible = || options.iter().filter(|placed| placed.fits_the_host(room));
+    if let Some(earlier) = setup.earlier_plan.filter(still_serves)
+        && let Some(placed) = possible().find(|placed| placed.bytes(earlier) <= room.limit(setup) + RESUME_SLACK_BYTES)
     {
-        return Ok(planned(earlier));
+        return Ok(placed.planned(earlier));
     }
 
-    let candidates = candidates(setup, least_rows, asked.kv_tokens.unwrap_or(least_kv));
-    let Some(mut plan) = candidates.iter().copied().find(|&plan| total(plan) <= limit) else {
-        let least = candidates.into_iter().map(total).min().unwrap_or(fixed);
-        return Err(refusal(setup, least, weight_bytes, limit, limit == on_card));
-    };
-    if asked.kv_tokens.is_none() {
-        let beside_pages = Carver::measure(|carver| EngineBuffers::carve(carver, setup, 0));
-        // Each layer's pages may be padded to an aligned start.
-        let layers = setup.config.attention_layers();
-        let room = (limit - fixed - beside_pages).saturating_sub(256 * layers);
-        let pages = room / (layers * layer_page_bytes(setup.config.heads(), setup.kv));
-        plan.kv_tokens = (pages * PAGE_TOKENS).clamp(least_kv, engine::capacity(setup, 0).batch * least_kv);
+    let (candidates, budget) = (candidates(setup, least_rows, asked.kv_tokens.unwrap_or(least_kv)), room.budget(setup));
+    for placed in possible() {
+        let Some(mut plan) = candidates.iter().copied().find(|&plan| placed.bytes(plan) <= budget) else { continue };
+        if asked.kv_tokens.is_none() {
+            plan.kv_tokens = placed.kv_tokens(budget).clamp(least_kv, engine::capacity(setup, 0).batch * least_kv);
+        }
+        return Ok(placed.planned(plan));
     }
-    Ok(planned(plan))
+    Err(refusal(setup, room, &options, &candidates).into())
 }
 
 /// From the fastest to the smallest.
@@ -96,30 +149,44 @@ fn candidates(setup: &Setup, least_rows: usize, kv_tokens: usize) -> Vec<MemoryP
     let down_to = |smallest: usize, recompute| {
         let sizes =
             successors(Some(largest), move |&rows| (rows > smallest).then(|| (rows * 3 / 4 / 128 * 128).max(smallest)));
-        sizes.map(move |micro_batch_tokens| MemoryPlan { micro_batch_tokens, kv_tokens, recompute })
+        sizes.map(move |micro_batch_tokens| MemoryPlan {
+            micro_batch_tokens,
+            kv_tokens,
+            recompute,
+            host_optimizer: false,
+        })
     };
     down_to(smallest.max(SMALLEST_QUICK_MICRO_BATCH), false).chain(down_to(smallest, true)).collect()
 }
 
-fn refusal(setup: &Setup, needed: usize, weights: usize, limit: usize, card_is_limit: bool) -> anyhow::Error {
-    let gib = |bytes: usize| format!("{:.1} GiB", bytes as f64 / GIB);
-    let cures = [
-        (setup.training.is_some() && setup.lora().is_none(), "train an adapter with a [lora] table"),
-        (setup.training.is_some_and(|training| training.reference), "set loss.kl = 0"),
-        (setup.memory.micro_batch_tokens.or(setup.memory.kv_tokens).is_some(), "unset the token counts in [memory]"),
-        (!card_is_limit, "raise memory.gib"),
-        (true, "lower rollout.max_tokens or data.max_prompt_tokens"),
-    ];
-    let cures: Vec<&str> = cures.into_iter().filter_map(|(applies, cure)| applies.then_some(cure)).collect();
-    bad_input!(
-        "this recipe needs at least {} of GPU memory, {} of it for weights and optimizer state, but {} {}. To fit: {}; or \
-         choose a smaller model",
-        gib(needed),
-        gib(weights),
-        if card_is_limit { "the card has free only" } else { "memory.gib allows" },
-        gib(limit),
-        cures.join("; "),
-    )
+fn refusal(setup: &Setup, room: Room, options: &[Placed], candidates: &[MemoryPlan]) -> DoesNotFit {
+    let gib = |bytes: usize| format!("{:.1} GiB", bytes as f64 / GIB as f64);
+    let least = |placed: &Placed| candidates.iter().map(|&plan| placed.bytes(plan)).min().unwrap_or(0);
+    let host_lack = options.iter().find(|placed| !placed.fits_the_host(room)).map(|placed| {
+        let [needed, available] = [placed.host_bytes, room.host_bytes].map(|bytes| gib(bytes.unwrap_or(0)));
+        format!("with the optimizer's state on the host it needs {needed} there, and {available} is available")
+    });
+    let Some(placed) = options.iter().filter(|placed| placed.fits_the_host(room)).min_by_key(|placed| least(placed))
+    else {
+        let message = format!("this recipe does not fit: {}", host_lack.unwrap_or_default());
+        return DoesNotFit { message, sufficient_limit: None };
+    };
+    let budget = room.budget(setup);
+    let limit = if budget < room.limit(setup) {
+        format!("the card has free only {} beside its desktop", gib(budget))
+    } else if budget < room.gpu_bytes {
+        format!("memory.gib allows {}", gib(budget))
+    } else {
+        format!("the card has free only {}", gib(budget))
+    };
+    let message = format!(
+        "this recipe needs at least {} of GPU memory, {} of it for weights{}, but {limit}{}",
+        gib(least(placed)),
+        gib(placed.weight_bytes),
+        if placed.host_bytes.is_some() { " (the optimizer's state being on the host)" } else { " and optimizer state" },
+        host_lack.map_or(String::new(), |lack| format!("; {lack}")),
+    );
+    DoesNotFit { message, sufficient_limit: Some(least(placed)).filter(|&bytes| bytes <= room.gpu_bytes) }
 }
 
 pub fn check_shape(config: &Config) -> Result<()> {

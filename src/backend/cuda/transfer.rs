@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::matrix::{Matrix, MatrixTraining, Storage};
 use super::network::Network;
 use super::ops::{Convert, LoraMerge, Rows};
-use super::runtime::{Buffer, Carver, Compiler, Gpu};
+use super::runtime::{Buffer, Carver, Compiler, Gpu, HostBuffer};
 use super::weights::{Trained, Weights};
 use crate::backend::{Precision, Setup};
 use crate::model::{Joined, Layout, Role, Rotary, Stored, StoredType, TensorSpec, WeightSource, kept_blocks};
@@ -17,7 +17,7 @@ const CHUNK_ELEMENTS: usize = if cfg!(test) { 1 << 14 } else { 1 << 24 };
 
 #[derive(Clone, Copy)]
 pub struct TransferBuffers {
-    /// A chunk, or a whole matrix that is being merged.
+    /// A chunk, or a whole matrix that is being merged or has come from the host.
     values: Buffer<f32>,
     /// A chunk as its file has it, or the rows being quantized as ggml's blocks.
     bytes: Buffer<u8>,
@@ -30,7 +30,7 @@ impl TransferBuffers {
             let (all_rows, columns) = (matrix.shape.rows, matrix.shape.columns);
             let chunk_rows = all_rows.min(chunk_rows(columns));
             let stored_rows = if matrix.changes() { all_rows } else { chunk_rows };
-            if !matches!(matrix.training, MatrixTraining::Full { .. }) {
+            if !matches!(matrix.training, MatrixTraining::Full { master: Some(_) }) {
                 values = values.max(stored_rows * columns);
             }
             let quantized = matrix.parts.iter().filter(|_| matrix.is_quantized());
@@ -50,12 +50,18 @@ pub struct Transfer {
     convert: Convert,
     merge: Option<LoraMerge>,
     buffers: TransferBuffers,
+    /// The f32 weights of the matrices whose master is not on the card.
+    host_weights: HostBuffer,
 }
 
 impl Transfer {
     pub fn new(compiler: &Compiler, setup: &Setup, buffers: TransferBuffers) -> Self {
         let merge = setup.lora().filter(|lora| lora.merged).map(|lora| LoraMerge::new(compiler, lora));
-        Self { convert: Convert::new(compiler), merge, buffers }
+        Self { convert: Convert::new(compiler), merge, buffers, host_weights: HostBuffer::default() }
+    }
+
+    pub fn with_host_weights(self, host_weights: HostBuffer) -> Self {
+        Self { host_weights, ..self }
     }
 
     pub fn load(&self, gpu: &Gpu, network: &Network, source: &dyn WeightSource) -> Result<()> {
@@ -136,13 +142,16 @@ impl Transfer {
         let stored = source.tensor(tensor)?;
         for rows in chunks {
             let (start, elements) = (rows.range.start * columns, within_tensor(&rows, columns));
-            if let MatrixTraining::Full { master } = matrix.training {
+            if let MatrixTraining::Full { master: Some(master) } = matrix.training {
                 self.upload(gpu, &stored, elements, master.skip(start))?;
                 continue;
             }
             let values = self.buffers.values.first(elements.len());
             self.upload(gpu, &stored, elements, values)?;
             match matrix.training {
+                MatrixTraining::Full { .. } => {
+                    gpu.copy_to_host(values, self.host_weights.slice(matrix.offset + start, values.len()))?;
+                }
                 MatrixTraining::Merged { base, .. } => {
                     self.convert.to_half(gpu, values, matrix.offset + start, base.skip(start))?;
                 }
@@ -167,7 +176,11 @@ impl Transfer {
     fn publish(&self, gpu: &Gpu, network: &Network, matrix: &Matrix) -> Result<()> {
         let columns = matrix.shape.columns;
         let values = match (&matrix.training, &self.merge) {
-            (MatrixTraining::Full { master }, _) => *master,
+            (MatrixTraining::Full { master: Some(master) }, _) => *master,
+            (MatrixTraining::Full { master: None }, _) => {
+                gpu.copy_from_host(self.host_weights.slice(matrix.offset, matrix.elements()), self.buffers.values)?;
+                self.buffers.values
+            }
             (MatrixTraining::Merged { base, adapters }, Some(merge)) => {
                 for adapter in &adapters.each {
                     let (start, to) = (adapter.rows.start * columns, self.buffers.values);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::matrix::{Adapter, Adapters, Factor, Matrix, MatrixTraining, Storage, matrix_parts, matrix_shape};
+use super::offload::HostState;
 use super::ops::{AdamState, MatrixShape, Rotation, UnitFormat};
 use super::runtime::{Buffer, Carver, Half};
 use crate::backend::{Lora, Setup};
@@ -26,7 +27,9 @@ pub struct Vector {
 /// What training changes, laid out as `Setup::trained_layout`.
 #[derive(Clone, Copy)]
 pub struct Trained {
+    /// The arrays, without the starts that `HostState` holds.
     pub adam: AdamState,
+    weights_on_host: usize,
     /// With LoRA, all factors in 16 bits.
     pub factors: Option<Buffer<Half>>,
 }
@@ -51,17 +54,16 @@ impl RunWeights {
 impl Trained {
     fn carve(carver: &mut Carver, setup: &Setup) -> Self {
         let layout = setup.trained_layout();
-        let adam = AdamState {
-            weights: carver.take(layout.elements()),
-            first_moment: carver.take(layout.elements()),
-            second_moment: carver.take(layout.elements()),
-            decayed: layout.matrix_elements(),
-        };
-        Self { adam, factors: setup.lora().map(|_| carver.take(layout.elements())) }
+        let on_host = HostState::elements(setup);
+        let [weights, first_moment, second_moment] = on_host.map(|on_host| carver.take(layout.elements() - on_host));
+        let adam = AdamState { weights, first_moment, second_moment, decayed: layout.matrix_elements() };
+        Self { adam, weights_on_host: on_host[0], factors: setup.lora().map(|_| carver.take(layout.elements())) }
     }
 
-    fn master(&self, parameter: Joined<'_>) -> Buffer<f32> {
-        self.adam.weights.slice(parameter.range().start, parameter.range().len())
+    /// `None` if it is on the host.
+    fn master(&self, parameter: Joined<'_>) -> Option<Buffer<f32>> {
+        let start = parameter.range().start.checked_sub(self.weights_on_host)?;
+        Some(self.adam.weights.slice(start, parameter.range().len()))
     }
 
     /// `None` for a matrix that LoRA does not target.
@@ -93,7 +95,7 @@ impl Weights {
             let (key, range) = (parameter.key(), parameter.range());
             let master = fully_trained.map(|trained| trained.master(parameter));
             if parameter.role() == Role::Vector {
-                let values = master.unwrap_or_else(|| carver.take(range.len()));
+                let values = master.flatten().unwrap_or_else(|| carver.take(range.len()));
                 weights.vectors.insert(key, Vector { values, trained_at: master.map(|_| range.start) });
                 continue;
             }

@@ -4,6 +4,7 @@ use super::attention::{AttentionActivations, AttentionScratch};
 use super::head::HeadBuffers;
 use super::mlp::MlpActivations;
 use crate::backend::cuda::matrix::matrix_shape;
+use crate::backend::cuda::offload::Staging;
 use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows, UnitFormat};
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{MemoryPlan, Setup};
@@ -37,6 +38,7 @@ pub struct LayerActivations {
 pub struct LearnerBuffers {
     /// Laid out as `Setup::trained_layout`.
     pub gradient: Buffer<f32>,
+    pub staging: Staging,
     pub batch: Batch,
     /// `[rows, hidden]` each: the residual stream before each layer, and after the last.
     pub residuals: Vec<Buffer<f32>>,
@@ -88,6 +90,7 @@ impl LearnerBuffers {
         };
         Self {
             gradient: carver.take(if trains { setup.trained_layout().elements() } else { 0 }),
+            staging: Staging::carve(carver, setup),
             batch: Batch {
                 tokens: carver.take(rows),
                 positions: carver.take(rows),

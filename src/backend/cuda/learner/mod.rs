@@ -15,6 +15,7 @@ pub use self::buffers::LearnerBuffers;
 use self::pass::Pass;
 use super::Context;
 use super::network::Network;
+use super::offload::HostState;
 use super::ops::AdamW;
 use super::runtime::Compiler;
 use super::weights::Trained;
@@ -23,6 +24,7 @@ use crate::backend::{AdamStep, Backward, Learner, NO_REFERENCE, Packed, Scorer, 
 /// What the learner keeps from turn to turn.
 pub struct LearnerParts {
     pub trained: Trained,
+    pub host_state: HostState,
     buffers: LearnerBuffers,
     adamw: AdamW,
 }
@@ -35,8 +37,8 @@ pub struct CudaLearner<'a> {
 }
 
 impl LearnerParts {
-    pub fn new(compiler: &Compiler, trained: Trained, buffers: LearnerBuffers) -> Self {
-        Self { trained, buffers, adamw: AdamW::new(compiler) }
+    pub fn new(compiler: &Compiler, trained: Trained, host_state: HostState, buffers: LearnerBuffers) -> Self {
+        Self { trained, host_state, buffers, adamw: AdamW::new(compiler) }
     }
 
     pub(super) fn take_turn<'a>(
@@ -92,8 +94,8 @@ impl Learner for CudaLearner<'_> {
     }
 
     fn apply_gradient(self: Box<Self>, step: AdamStep) -> Result<()> {
-        let LearnerParts { adamw, buffers, trained } = self.parts;
-        adamw.update(&self.context.gpu, trained.adam, buffers.gradient, step)?;
+        let LearnerParts { adamw, buffers, trained, host_state } = self.parts;
+        host_state.update(&self.context.gpu, adamw, trained.adam, buffers.staging, buffers.gradient, step)?;
         self.context.gpu.synchronize()
     }
 }

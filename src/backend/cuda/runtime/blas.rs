@@ -203,7 +203,8 @@ impl Blas {
             let mut plan = Plan { library, description, layouts: Vec::new(), algorithm };
             for (shape, element) in problem.shapes.into_iter().zip(types) {
                 let (mut layout, Shape { rows, columns, stride, .. }) = (ptr::null_mut(), shape);
-                (library.cublasLtMatrixLayoutCreate)(&mut layout, element, columns as u64, rows as u64, stride as i64).result()?;
+                (library.cublasLtMatrixLayoutCreate)(&mut layout, element, columns as u64, rows as u64, stride as i64)
+                    .result()?;
                 plan.layouts.push(layout);
             }
             for (attribute, shape) in

@@ -168,6 +168,6 @@ fn cached(cache: Option<&Path>, job: &Job) -> Result<Vec<u8>> {
 }
 
 fn compile(job: &Job) -> Result<Vec<u8>> {
-    let cubin = Nvrtc::loaded()?.compile(&job.program, &FILES, &job.options, Output::Cubin);
+    let cubin = Nvrtc::loaded()?.compile(&job.program, FILES, &job.options, Output::Cubin);
     cubin.with_context(|| format!("NVRTC could not compile {} with {}", job.file, job.options.join(" ")))
 }

@@ -1,8 +1,8 @@
 //! One stream of work on a card, with the memory and modules that the work uses.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::ffi::CString;
+use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::{Arc, RwLock};
 
@@ -30,7 +30,10 @@ pub(super) fn between_captures() -> impl Sized {
 pub struct Gpu {
     pub card: Card,
     stream: Arc<CudaStream>,
+    /// The stream that takes new work: `stream`, but for `overlap`'s lanes.
+    current: Cell<sys::CUstream>,
     staging: *mut u8,
+    pub(super) pinned: RefCell<Vec<*mut c_void>>,
     allocations: RefCell<Vec<sys::CUdeviceptr>>,
     modules: RefCell<HashMap<usize, (Cubin, sys::CUmodule)>>,
     /// By their cubin's identity and their name.
@@ -40,15 +43,43 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// Enough for a copy each way, a kernel, and one that waits its turn.
+    pub const LANES: usize = 4;
+
     pub fn new(card: &Card) -> Result<Self> {
         let stream = card.context.new_stream()?;
         // SAFETY: the memory is read only after a copy has filled it, and is freed on drop.
-        let staging = unsafe { result::malloc_host(2 * STAGING_BYTES, 0) }?.cast();
-        Ok(Self { card: card.clone(), stream, staging, allocations: RefCell::default(), modules: RefCell::default(), functions: RefCell::default(), left_out: RefCell::default() })
+        let staging = unsafe { result::malloc_host(2 * STAGING_BYTES, 0) }?;
+        Ok(Self {
+            card: card.clone(),
+            current: Cell::new(stream.cu_stream()),
+            stream,
+            staging: staging.cast(),
+            pinned: RefCell::new(vec![staging]),
+            allocations: RefCell::default(),
+            modules: RefCell::default(),
+            functions: RefCell::default(),
+            left_out: RefCell::default(),
+        })
     }
 
     pub(super) fn stream(&self) -> sys::CUstream {
-        self.stream.cu_stream()
+        self.current.get()
+    }
+
+    /// Runs `work` on each item with the number of a lane, and waits for all of it. A lane is a stream: its items run
+    /// in order, while those of different lanes overlap. `work` may only launch and copy.
+    pub fn overlap<T>(&self, items: impl Iterator<Item = T>, work: impl Fn(T, usize) -> Result<()>) -> Result<()> {
+        self.synchronize()?;
+        let lanes = (0..Self::LANES).map(|_| self.card.context.new_stream()).collect::<Result<Vec<_>, _>>()?;
+        let queued = items.zip((0..Self::LANES).cycle()).try_for_each(|(item, lane)| {
+            self.current.set(lanes[lane].cu_stream());
+            work(item, lane)
+        });
+        self.current.set(self.stream.cu_stream());
+        let finished: Vec<_> = lanes.iter().map(|lane| lane.synchronize()).collect();
+        queued?;
+        finished.into_iter().try_for_each(|lane| lane.context("the GPU reported an error"))
     }
 
     /// Loads the kernel at its first use. `None` if that is during a capture, which then starts again.
@@ -213,7 +244,9 @@ impl Drop for Gpu {
             for (_, module) in self.modules.take().into_values() {
                 result::module::unload(module).ok();
             }
-            result::free_host(self.staging.cast()).ok();
+            for start in self.pinned.take() {
+                result::free_host(start).ok();
+            }
         }
     }
 }

@@ -120,7 +120,9 @@ impl<P: Params> Kernel<P> {
 #[test]
 fn old_drivers_get_clusters_but_no_dependent_launch() {
     let ids = |driver| {
-        Vec::from_iter(Grid::line(2).dependent().clustered().hopper_attributes(driver).iter().map(|attribute| attribute.id))
+        Vec::from_iter(
+            Grid::line(2).dependent().clustered().hopper_attributes(driver).iter().map(|attribute| attribute.id),
+        )
     };
     assert_eq!(ids((12, 2)), [sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION]);
     assert_eq!([ids((12, 3)).len(), ids((13, 0)).len()], [2, 2]);

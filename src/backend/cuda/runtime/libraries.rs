@@ -100,7 +100,11 @@ pub(super) fn search<T: Library>(newest: u32, target: Target) -> Result<Loaded<T
     search_in(places(), newest, target)
 }
 
-fn search_in<T: Library>(places: impl Iterator<Item = Place>, newest: u32, target: Target) -> Result<Loaded<T>, Missing> {
+fn search_in<T: Library>(
+    places: impl Iterator<Item = Place>,
+    newest: u32,
+    target: Target,
+) -> Result<Loaded<T>, Missing> {
     let mut missing = Missing {
         names: (12..=newest).rev().map(|major| format!("{}.so.{major}", T::STEM)).collect(),
         wheel: format!("{}{}", T::WHEEL, if newest == 12 { "-cu12" } else { "" }),
@@ -188,7 +192,8 @@ mod tests {
         let places = [(0, 76, 90), (4, 127, 90), (8, 93, 120)]
             .map(|(minor, patch, newest)| fake_nvrtc(root.path(), minor, patch, newest));
         let search = |target| search_in::<Nvrtc>(places.iter().cloned(), 13, target);
-        let (hopper, blackwell) = (Target { architecture: 90, hopper: true, ..AMPERE }, Target { architecture: 120, ..AMPERE });
+        let (hopper, blackwell) =
+            (Target { architecture: 90, hopper: true, ..AMPERE }, Target { architecture: 120, ..AMPERE });
         // All three stay open, as a toolkit's may beside a wheel's.
         let found = [AMPERE, hopper, blackwell].map(|target| search(target).unwrap());
         for (nvrtc, (release, patch)) in found.iter().zip([("12.0", 76), ("12.4", 127), ("12.8", 93)]) {

@@ -91,7 +91,13 @@ impl Nvrtc {
     }
 
     /// `headers` are the names and texts that `source` may include.
-    pub fn compile(&self, source: &str, headers: &[(&str, &str)], options: &[String], output: Output) -> Result<Vec<u8>> {
+    pub fn compile(
+        &self,
+        source: &str,
+        headers: &[(&str, &str)],
+        options: &[String],
+        output: Output,
+    ) -> Result<Vec<u8>> {
         let names = headers.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
         let texts = headers.iter().map(|(_, text)| CString::new(*text)).collect::<Result<Vec<_>, _>>()?;
         let options = options.iter().map(|option| CString::new(option.as_str())).collect::<Result<Vec<_>, _>>()?;

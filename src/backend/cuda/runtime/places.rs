@@ -8,7 +8,10 @@ use std::{env, fmt, iter};
 pub enum Place {
     LoaderPath,
     /// A toolkit, an environment or a folder of Python packages, with its folders of libraries.
-    Folders { root: PathBuf, folders: Vec<PathBuf> },
+    Folders {
+        root: PathBuf,
+        folders: Vec<PathBuf>,
+    },
 }
 
 /// In order. Python is started only if the search gets that far.

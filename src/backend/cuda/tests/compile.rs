@@ -32,13 +32,19 @@ fn every_kernel_compiles_for_every_architecture() {
                 if index == 7 { Prequantized::new(&WEIGHTS, &config, &MIXED).formats } else { weights.into() };
             let setup = Setup { weights, precision, kv, training, ..setup(config) };
             let compiler = Rc::new(Compiler::new(target, precision).unwrap());
-            let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false };
+            let plan =
+                MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false, host_optimizer: false };
             Carver::measure(|carver| {
                 let RunWeights { trained, policy, .. } = RunWeights::carve(carver, &setup);
                 Transfer::new(&compiler, &setup, TransferBuffers::carve(carver, &policy));
                 let policy = Network::new(&compiler, &setup.config, policy);
                 EngineParts::new(&compiler, &setup, &policy, EngineBuffers::carve(carver, &setup, plan.kv_tokens));
-                LearnerParts::new(&compiler, trained.unwrap(), LearnerBuffers::carve(carver, &setup, plan));
+                LearnerParts::new(
+                    &compiler,
+                    trained.unwrap(),
+                    Default::default(),
+                    LearnerBuffers::carve(carver, &setup, plan),
+                );
             });
             compiled.extend(compiler.finish().unwrap_or_else(|error| panic!("{error}")));
         }

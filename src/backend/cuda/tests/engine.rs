@@ -73,7 +73,7 @@ fn appended_and_sampled_tokens_can_alternate() {
         let setup = Setup { workload: contract::WORKLOAD, ..setup(config) };
         for card in cards() {
             let mut gpu = on_gpu(&card, &setup, &WEIGHTS);
-            let conversations = contract::converse(&mut *gpu.engine());
+            let conversations = contract::converse(&mut *gpu.engine()).unwrap();
             let expected = conversations.score(&mut *on_cpu(&setup, &WEIGHTS));
             assert!(mean_gap(&conversations.logprobs(), &expected) < BF16_GAP);
             assert!(mean_gap(&conversations.score(&mut *gpu), &expected) < BF16_GAP);

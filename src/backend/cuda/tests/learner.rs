@@ -166,10 +166,32 @@ fn recomputation_changes_no_bit() {
     for card in cards() {
         let setup = with(&configs()[0], Training::default());
         let [kept, recomputed] = [false, true].map(|recompute| {
-            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute };
+            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute, host_optimizer: false };
             update(Box::new(CudaBackend::load(&card, &setup, plan, &SmallBiases).unwrap()), &setup)
         });
         assert!(kept == recomputed);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_host_optimizer_changes_no_bit() {
+    let card = &cards()[0];
+    let full = with(&configs()[1], Training::default());
+    let matched =
+        Setup { weights: Format::Q4K.into(), ..with(&configs()[0], Training { matched: true, ..Training::default() }) };
+    for setup in [full, matched, with(&configs()[0], LORA)] {
+        let [on_card, on_host] = [false, true].map(|host_optimizer| {
+            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute: false, host_optimizer };
+            let mut backend = CudaBackend::load(card, &setup, plan, &SmallBiases).unwrap();
+            // As after a resume. These writes cross from the host's part of each array into the card's.
+            let elements = setup.trained_layout().elements();
+            let moments: Vec<f32> = noise(3, elements - 64, 0.1).iter().map(|value| value.abs()).collect();
+            backend.write_state(StatePart::FirstMoment, 64, &moments).unwrap();
+            backend.write_state(StatePart::SecondMoment, 0, &moments).unwrap();
+            update(Box::new(backend), &setup)
+        });
+        assert!(on_card == on_host);
     }
 }
 

@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 
 use self::checks::*;
 use self::rig::Rig;
+use super::room::Room;
 use super::runtime::{Buffer, Card, Half};
 use super::{Cuda, CudaBackend};
 use crate::backend::cpu::Cpu;
@@ -90,14 +91,14 @@ fn setup(config: Config) -> Setup {
         max_graph_batch: 256,
         training: Some(Training::default()),
         workload: Workload { prompts: 4, answers_per_prompt: 4, longest_prompt: 600, max_tokens: 150 },
-        memory: MemoryLimits { gib: None, micro_batch_tokens: Some(4096), kv_tokens: Some(8192) },
+        memory: MemoryLimits { micro_batch_tokens: Some(4096), kv_tokens: Some(8192), ..MemoryLimits::default() },
         teacher: None,
         earlier_plan: None,
     }
 }
 
 fn on_gpu(card: &Card, setup: &Setup, weights: &dyn WeightSource) -> Box<dyn Backend> {
-    let plan = super::plan::plan(setup, card.memory().unwrap().0).unwrap().plan;
+    let plan = super::plan::plan(setup, Room::on(card, setup).unwrap()).unwrap().plan;
     Box::new(CudaBackend::load(card, setup, plan, weights).unwrap())
 }
 

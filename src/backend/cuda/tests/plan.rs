@@ -1,12 +1,11 @@
 use std::path::Path;
 
-use super::super::plan::plan;
+use super::super::plan::{plan, plan_for_size};
+use super::super::room::GIB;
 use super::*;
-use crate::backend::{Lora, MemoryPlan};
-use crate::error::BadInput;
+use crate::backend::{Lora, MemoryPlan, OptimizerPlace};
 
-const GIB: usize = 1 << 30;
-const H100: usize = 78 * GIB;
+const H100: Room = Room::of_size(78 * GIB + GIB / 2);
 
 fn qwen3(size: &str, lora: bool, gib: Option<f64>, max_tokens: usize) -> Setup {
     let config = Config::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("bench/qwen3-{size}.json"))).unwrap();
@@ -22,7 +21,7 @@ fn qwen3(size: &str, lora: bool, gib: Option<f64>, max_tokens: usize) -> Setup {
 }
 
 fn refusal(setup: &Setup) -> String {
-    plan(setup, H100).unwrap_err().downcast::<BadInput>().unwrap().0
+    plan(setup, H100).unwrap_err().to_string()
 }
 
 #[test]
@@ -36,7 +35,7 @@ fn plans_stay_within_the_limit() {
         ("8b", true, None, 1024, false),
     ] {
         let planned = plan(&qwen3(size, lora, gib, max_tokens), H100).unwrap();
-        let limit = gib.map_or(H100 + GIB / 2, |gib| gib as usize * GIB);
+        let limit = gib.map_or(H100.gpu_bytes, |gib| gib as usize * GIB);
         assert!(planned.bytes.unwrap() as usize <= limit, "{size}: {planned:?}");
         assert!(planned.plan.kv_tokens >= 200 + max_tokens && planned.plan.micro_batch_tokens >= 199 + max_tokens);
         assert_eq!(planned.plan.recompute, recompute, "{size}: {planned:?}");
@@ -44,9 +43,9 @@ fn plans_stay_within_the_limit() {
 }
 
 #[test]
-fn what_cannot_fit_is_refused_with_the_numbers_and_the_cure() {
+fn what_cannot_fit_is_refused_with_the_numbers() {
     let message = refusal(&qwen3("8b", false, Some(24.0), 1024));
-    assert!(message.contains("memory.gib allows 24.0 GiB") && message.contains("[lora]"), "{message}");
+    assert!(message.contains("memory.gib allows 24.0 GiB"), "{message}");
     let mut cramped = qwen3("0.6b", false, None, 1024);
     cramped.memory.kv_tokens = Some(1000);
     assert!(refusal(&cramped).contains("set it to 1232 or more"));
@@ -56,8 +55,42 @@ fn what_cannot_fit_is_refused_with_the_numbers_and_the_cure() {
 
 #[test]
 fn an_earlier_plan_is_kept_while_it_fits() {
-    let earlier = MemoryPlan { micro_batch_tokens: 3000, kv_tokens: 200_000, recompute: true };
+    let earlier = MemoryPlan { micro_batch_tokens: 3000, kv_tokens: 200_000, recompute: true, host_optimizer: false };
     let resumed = |gib| Setup { earlier_plan: Some(earlier), ..qwen3("0.6b", false, gib, 1024) };
     assert_eq!(plan(&resumed(None), H100).unwrap().plan, earlier);
     assert!(plan(&resumed(Some(16.0)), H100).unwrap().plan.kv_tokens < earlier.kv_tokens);
+}
+
+#[test]
+fn the_optimizer_moves_to_the_host_only_if_it_must_and_the_host_has_room() {
+    for (size, gib, on_host) in [("0.6b", 16.0, false), ("0.6b", 8.0, true), ("1.7b", 16.0, true)] {
+        let planned = plan(&qwen3(size, false, Some(gib), 1024), H100).unwrap();
+        assert!(planned.plan.host_optimizer == on_host && planned.bytes.unwrap() <= (gib as u64) << 30, "{planned}");
+        assert_eq!(plan_for_size(&qwen3(size, false, None, 1024), gib).unwrap().plan, planned.plan);
+    }
+    let mut setup = qwen3("1.7b", false, Some(16.0), 1024);
+    let with_host = |setup: &Setup, gib| plan(setup, Room { host_bytes: Some(gib * GIB), ..H100 });
+    assert!(with_host(&setup, 28).is_ok() && plan(&setup, Room { is_integrated: true, ..H100 }).is_err());
+    let message = with_host(&setup, 27).unwrap_err().to_string();
+    assert!(message.ends_with("on the host it needs 27.6 GiB there, and 27.0 GiB is available"), "{message}");
+    setup.memory.optimizer = OptimizerPlace::Gpu;
+    assert!(refusal(&setup).contains("for weights and optimizer state"));
+}
+
+#[test]
+fn a_resumed_run_moves_its_optimizer_before_it_gives_up_its_plan() {
+    let earlier = plan(&qwen3("0.6b", false, Some(16.0), 1024), H100).unwrap().plan;
+    let resumed = Setup { earlier_plan: Some(earlier), ..qwen3("0.6b", false, Some(12.0), 1024) };
+    assert_eq!(plan(&resumed, H100).unwrap().plan, MemoryPlan { host_optimizer: true, ..earlier });
+}
+
+#[test]
+fn a_desktop_gets_room_unless_the_limit_is_set_or_the_plan_is_an_earlier_one() {
+    let (headless, setup) = (Room::of_size(24 * GIB), qwen3("0.6b", false, None, 1024));
+    let desktop = Room { has_display: true, ..headless };
+    assert!(plan(&setup, desktop).unwrap().bytes.unwrap() <= 23 << 30);
+    let full = plan(&setup, headless).unwrap();
+    assert!(full.bytes.unwrap() > 23 << 30);
+    assert_eq!(plan(&qwen3("0.6b", false, Some(24.0), 1024), desktop).unwrap().plan, full.plan);
+    assert_eq!(plan(&Setup { earlier_plan: Some(full.plan), ..setup }, desktop).unwrap().plan, full.plan);
 }

@@ -1,0 +1,155 @@
+//! Plans a recipe's memory. Where it does not fit, finds changes that do, by planning each.
+
+use std::iter::successors;
+
+use anyhow::Result;
+
+use crate::backend::{Device, DoesNotFit, MemoryPlan, Planned, Setup};
+use crate::console;
+use crate::error::bad_input;
+use crate::recipe::Recipe;
+
+/// Shorter answers than this are no use to most tasks.
+const FEWEST_ADVISED_TOKENS: usize = 128;
+const MOST_ALTERNATIVES: usize = 3;
+
+/// Plans, and tells the user the device and the plan. `setup_of` gives the work for `recipe`, or for a changed one.
+pub fn plan_aloud(device: &dyn Device, recipe: &Recipe, setup_of: impl Fn(&Recipe) -> Setup) -> Result<MemoryPlan> {
+    console::note(format!("Device: {}", device.name()));
+    let planned = plan(|setup| device.plan(setup), recipe, setup_of)?;
+    console::note(format!("Memory plan: {planned}"));
+    Ok(planned.plan)
+}
+
+pub fn plan(
+    planner: impl Fn(&Setup) -> Result<Planned>,
+    recipe: &Recipe,
+    setup_of: impl Fn(&Recipe) -> Setup,
+) -> Result<Planned> {
+    let setup = setup_of(recipe);
+    let refusal = match planner(&setup) {
+        Ok(planned) => return Ok(planned),
+        Err(error) => error.downcast::<DoesNotFit>()?,
+    };
+    let fits = |changes: &[String]| recipe.with(changes).is_ok_and(|changed| planner(&setup_of(&changed)).is_ok());
+    let mut cures = search(&knobs(recipe, &setup), fits);
+    let higher_limit = refusal.sufficient_limit.map(|bytes| (bytes as f64 / f64::from(1 << 30) * 10.0).ceil() / 10.0);
+    cures.extend(higher_limit.map(|gib| vec![format!("memory.gib={gib}")]).filter(|changes| fits(changes)));
+    if cures.is_empty() {
+        return Err(bad_input!(
+            "{refusal}. No smaller setting was found to fit: choose a smaller model, or lower `data.max_prompt_tokens`"
+        ));
+    }
+    let cures: Vec<String> = cures.iter().map(|changes| format!("`--set {}`", changes.join(" --set "))).collect();
+    Err(bad_input!("{refusal}. It fits with {}", cures.join(", or with ")))
+}
+
+/// One key's `--set`s that may save memory, from the mildest on. Empty where the key has nothing to give.
+type Knob = Vec<String>;
+
+fn knob<T: ToString>(applies: bool, key: &str, values: impl IntoIterator<Item = T>) -> Knob {
+    values.into_iter().filter(|_| applies).map(|value| format!("{key}={}", value.to_string())).collect()
+}
+
+/// From those that change no result to those that change the task. One that saves nothing is never advised.
+fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
+    let halves = |from: usize| successors(Some(from / 2), |&half| (half > 0).then_some(half / 2));
+    let longest = setup.workload.longest_prompt + setup.workload.max_tokens;
+    let token_counts = |asked: Option<usize>| halves(asked.unwrap_or(0)).take_while(|&tokens| tokens >= longest + 32);
+    let (memory, trains) = (recipe.memory, setup.training.is_some());
+    // A resumed run may change only its `[memory]`.
+    let is_new = setup.earlier_plan.is_none();
+    let answer_lengths = halves(recipe.rollout.max_tokens).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
+    let mut knobs = vec![
+        knob(true, "memory.optimizer", ["auto"]),
+        knob(true, "memory.micro_batch_tokens", token_counts(memory.micro_batch_tokens)),
+        knob(true, "memory.kv_tokens", token_counts(memory.kv_tokens)),
+        knob(is_new && trains, "rollout.weights", ["native"]),
+        knob(is_new && !trains, "rollout.weights", ["q8_k", "q6_k", "q4_k"]),
+        knob(is_new, "rollout.kv", ["int8"]),
+        knob(is_new && setup.teacher.is_some(), "teacher.weights", ["q8_k", "q6_k", "q4_k"]),
+        knob(is_new && trains, "loss.kl", [0]),
+        knob(is_new && trains && recipe.lora.is_none(), "lora.rank", [16]),
+        knob(is_new && trains, "lora.base", ["q8_k", "q6_k", "q5_k", "q4_k"]),
+        knob(is_new, "rollout.max_tokens", answer_lengths),
+    ];
+    knobs.iter_mut().for_each(|knob| knob.retain(|change| recipe.with(std::slice::from_ref(change)).is_ok()));
+    knobs
+}
+
+/// Lists of changes that fit: single ones if there are any, and otherwise one list with no change to spare.
+fn search(knobs: &[Knob], fits: impl Fn(&[String]) -> bool) -> Vec<Vec<String>> {
+    let alone = |knob: &Knob| knob.iter().map(|change| vec![change.clone()]).find(|changes| fits(changes));
+    let singles: Vec<_> = knobs.iter().filter_map(alone).take(MOST_ALTERNATIVES).collect();
+    if !singles.is_empty() {
+        return singles;
+    }
+    let listed = |chosen: &[Option<&String>]| chosen.iter().flatten().map(|&change| change.clone()).collect::<Vec<_>>();
+    // Knobs are turned all the way until it fits, and then back as far as they go, the most drastic first.
+    let mut chosen = vec![None; knobs.len()];
+    let fitting = (0..knobs.len()).find(|&index| {
+        chosen[index] = knobs[index].last();
+        fits(&listed(&chosen))
+    });
+    let Some(last_turned) = fitting else { return Vec::new() };
+    for index in (0..=last_turned).rev() {
+        for setting in [None].into_iter().chain(knobs[index].iter().map(Some)) {
+            chosen[index] = setting;
+            if fits(&listed(&chosen)) {
+                break;
+            }
+        }
+    }
+    vec![listed(&chosen)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cuda;
+    use crate::error::BadInput;
+    use crate::model::Config;
+
+    /// The advised lists of changes, each of which is seen to fit.
+    fn advice(gib: f64, settings: &[&str]) -> Vec<String> {
+        let mut config = Config::read("bench/qwen3-8b.json".as_ref()).unwrap();
+        config.layers.truncate(2);
+        let plan_with = |recipe: &Recipe, changes: &[&str]| {
+            let recipe = recipe.with(&changes.iter().map(|&change| change.into()).collect::<Vec<_>>()).unwrap();
+            (plan(|setup| cuda::plan_for_size(setup, gib), &recipe, |recipe| recipe.setup(&config, 200)), recipe)
+        };
+        let (refused, recipe) = plan_with(&Recipe::default(), settings);
+        let message = refused.unwrap_err().downcast::<BadInput>().unwrap().0;
+        assert!(message.starts_with("this recipe needs at least"), "{message}");
+        let cures = message.split('`').filter_map(|quoted| quoted.strip_prefix("--set "));
+        let cures: Vec<String> = cures.map(|cure| cure.replace(" --set", "")).collect();
+        for cure in &cures {
+            plan_with(&recipe, &cure.split(' ').collect::<Vec<_>>()).0.unwrap();
+        }
+        cures
+    }
+
+    #[test]
+    fn a_refusal_names_changes_that_fit() {
+        assert_eq!(
+            advice(16.0, &["memory.optimizer=gpu"]),
+            ["memory.optimizer=auto", "lora.rank=16", "lora.base=q8_k"]
+        );
+        assert!(advice(80.0, &["memory.gib=3"]).last().unwrap().starts_with("memory.gib="));
+        assert_eq!(advice(16.0, &["memory.kv_tokens=4000000"])[0], "memory.kv_tokens=1000000");
+        assert_eq!(advice(1.0, &[]), [""; 0]);
+    }
+
+    #[test]
+    fn several_changes_are_advised_where_no_single_one_fits() {
+        let cures = advice(16.0, &["memory.micro_batch_tokens=65536", "memory.kv_tokens=4000000"]);
+        let keys: Vec<_> = cures[0].split([' ', '=']).step_by(2).collect();
+        assert_eq!((cures.len(), keys), (1, vec!["memory.micro_batch_tokens", "memory.kv_tokens"]));
+    }
+
+    #[test]
+    fn an_adapter_is_not_advised_to_a_recipe_that_has_one() {
+        let cures = advice(5.0, &["lora.rank=512"]);
+        assert!(!cures.is_empty() && cures.iter().all(|cure| !cure.contains("lora.rank")), "{cures:?}");
+    }
+}
