@@ -71,7 +71,7 @@ impl<'r> Inputs<'r> {
         let teacher = teacher.map(|settings| Teacher::open(settings, &model, open_model)).transpose()?;
 
         let (train, eval) = load_data(recipe, &model, splits, false)?;
-        let mut warnings = model.warnings();
+        let mut warnings = Vec::new();
         for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
             if !warnings.contains(warning) {
                 warnings.push(warning.clone());

@@ -11,6 +11,7 @@ use crate::error::bad_input;
 use crate::files::is_taken;
 use crate::gguf;
 use crate::model::{Layout, Model, ModelFiles, StoredType, WeightSource};
+use crate::open;
 use crate::quant::Format;
 use crate::recipe::Recipe;
 use crate::run::{Finite, RunFolder, Trained, Which};
@@ -27,7 +28,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Export {
-    /// A run folder, or a model folder
+    /// The folder of a run, a model or an adapter
     run: PathBuf,
     /// The folder to write, or a file whose name ends in .gguf
     #[arg(long, value_name = "PATH")]
@@ -72,7 +73,7 @@ impl Export {
         let folder = RunFolder::at(&self.run);
         let written = if folder.holds_run() {
             self.export_run(folder)?
-        } else if self.run.join("config.json").exists() {
+        } else if self.run.join("config.json").exists() || open::is_adapter(&self.run) {
             self.export_model()?
         } else {
             return Err(bad_input!(
@@ -126,7 +127,7 @@ impl Export {
             return Err(bad_input!("--step, --adapter and --base need a run, and {shown} is a model folder"));
         }
         self.check_destination()?;
-        let model = Model::open(&self.run)?;
+        let model = open::model(&self.run.to_string_lossy())?.model;
         let stored_type = model.tensor(&Layout::model(&model.config).tensors[0])?.dtype;
         self.write(&model, &model, self.quant.unwrap_or(Format::Native), stored_type)?;
         Ok(shown.to_string())

@@ -17,8 +17,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::error::bad_input;
+use crate::model::ADAPTER_CONFIG;
 pub use dataset::DatasetUrl;
-pub use name::{DATASET_PREFIX, at_commit, split_revision};
+pub use name::{DATASET_PREFIX, at_commit, split_commit, split_revision};
 use name::{Name, stays_inside};
 use repository::{Probe, Repository, Snapshot};
 
@@ -71,6 +72,8 @@ fn small_files(snapshot: &Snapshot) -> Result<PathBuf> {
 
 fn model_files(snapshot: &Snapshot) -> Result<PathBuf> {
     let folder = small_files(snapshot)?;
+    // It only earns a warning, so a hub that cannot tell is no reason to stop.
+    snapshot.find(ADAPTER_CONFIG).ok();
     if snapshot.has_cached(WEIGHTS_INDEX) || snapshot.find(WEIGHTS)?.is_none() {
         let index = snapshot.find(WEIGHTS_INDEX)?.ok_or_else(|| snapshot.lacks(WEIGHTS))?;
         for shard in shards(&index)? {

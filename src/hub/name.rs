@@ -1,5 +1,9 @@
 //! How users name a repository, and how the hub and its cache spell that name.
 
+use std::path::Path;
+
+use crate::model::ADAPTER_CONFIG;
+
 pub const DATASET_PREFIX: &str = "hf://datasets/";
 /// The branch into which the hub converts a data set's `main`.
 pub const PARQUET_COPY: &str = "refs/convert/parquet";
@@ -61,12 +65,23 @@ impl Name {
     }
 }
 
-/// A model's hub id, or an address in a data set, at `commit` in place of its own revision. Other text stays as it is.
+/// A model's hub id, or an address in a data set, at `commit` in place of its own revision. An adapter's folder
+/// takes the commit of its base. Other text stays as it is.
 pub fn at_commit(text: &str, commit: &str) -> String {
+    if is_commit(commit) && Path::new(text).join(ADAPTER_CONFIG).exists() {
+        return format!("{text}@{commit}");
+    }
     if let Some((name, path)) = Name::of_dataset(text) {
         return format!("{DATASET_PREFIX}{}@{commit}/{path}", name.id).trim_end_matches('/').into();
     }
     Name::of_model(text).map_or(text.into(), |name| format!("{}@{commit}", name.id))
+}
+
+/// A name without the commit that `at_commit` gave it, and that commit.
+pub fn split_commit(name: &str) -> (&str, Option<&str>) {
+    name.rsplit_once('@')
+        .filter(|(_, commit)| is_commit(commit))
+        .map_or((name, None), |(name, commit)| (name, Some(commit)))
 }
 
 /// `OWNER/NAME`, and the revision if the id has one.

@@ -47,6 +47,13 @@ impl ModelFiles {
         Ok(Self(files))
     }
 
+    /// Replaces all but the files that describe the model itself.
+    pub fn take_tokenizer(&mut self, other: Self) {
+        let describes_the_model = |name: &str| name.ends_with(CONFIG) && name != "tokenizer_config.json";
+        self.0.retain(|name, _| describes_the_model(name));
+        self.0.extend(other.0.into_iter().filter(|(name, _)| !describes_the_model(name)));
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.0.keys().map(|&name| name.into()).collect()
     }

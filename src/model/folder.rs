@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::json::JsonFile;
+use super::overlay::{Overlaid, Overlay};
 use super::stops;
 use super::store::Store;
 use super::{Config, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
@@ -20,6 +22,7 @@ pub struct Model {
     /// version 1 stopped at these alone.
     pub eos_ids: Vec<u32>,
     pub(super) store: Store,
+    overlays: Vec<Box<dyn Overlay>>,
 }
 
 impl Model {
@@ -45,20 +48,25 @@ impl Model {
         let (store, tokenizer) = (store?, tokenizer?);
         let eos_ids = stops::eos_ids(folder, &tokenizer, config.vocab)?;
         let stop_ids = stops::with_end_of_turn(&eos_ids, &tokenizer);
-        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, store })
+        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, store, overlays: Vec::new() })
     }
 
-    /// What the folder holds that its owner may expect to be used, and is not.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if self.folder.join("adapter_config.json").exists() {
-            warnings.push(format!(
-                "{} also holds an adapter, which is not applied: only the base weights are read. To use it, merge it \
-                 first, as with peft's `merge_and_unload`",
-                self.folder.display()
-            ));
-        }
-        warnings
+    /// Takes the tokenizer and the chat template in `folder` in place of its own.
+    pub fn take_tokenizer(&mut self, folder: &Path) -> Result<()> {
+        self.tokenizer = Tokenizer::open(folder, self.config.vocab)?;
+        self.eos_ids = stops::eos_ids(&self.folder, &self.tokenizer, self.config.vocab)?;
+        self.stop_ids = stops::with_end_of_turn(&self.eos_ids, &self.tokenizer);
+        self.files.take_tokenizer(ModelFiles::read(folder)?);
+        self.folder = folder.into();
+        Ok(())
+    }
+
+    pub fn add_overlay(&mut self, overlay: Box<dyn Overlay>) {
+        self.overlays.push(overlay);
+    }
+
+    pub(super) fn stored_tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
+        self.store.tensor(spec)
     }
 
     /// 0 for a model whose keys have none.
@@ -70,7 +78,8 @@ impl Model {
 
     /// A hash of every weight. It reads them all, on all cores.
     pub fn fingerprint(&self) -> String {
-        format!("{:016x}", self.store.hash())
+        let hashes = self.overlays.iter().map(|overlay| overlay.hash().to_le_bytes());
+        format!("{:016x}", hashes.fold(self.store.hash(), |below, hash| xxh3_64_with_seed(&hash, below)))
     }
 
     /// Whether the mapped weights are those of `fingerprint`, even if their files were written into meanwhile.
@@ -81,6 +90,6 @@ impl Model {
 
 impl WeightSource for Model {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        self.store.tensor(spec)
+        Overlaid { model: self, overlays: &self.overlays }.into_tensor(spec)
     }
 }

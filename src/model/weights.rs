@@ -34,6 +34,10 @@ impl Stored<'_> {
         Self { dtype: StoredType::F32, bytes: bytemuck::cast_slice(values).to_vec().into() }
     }
 
+    pub fn into_owned(self) -> Stored<'static> {
+        Stored { dtype: self.dtype, bytes: self.bytes.into_owned().into() }
+    }
+
     pub fn to_f32(&self) -> Vec<f32> {
         let pairs = || self.bytes.as_chunks().0.iter();
         match self.dtype {

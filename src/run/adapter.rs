@@ -6,14 +6,15 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::checkpoint::Tensors;
-use super::{Finite, Trained};
+use super::{Finite, RunFolder, Trained};
 use crate::backend::StatePart;
 use crate::error::bad_input;
 use crate::files::{fill_folder, replace_file};
 use crate::hub;
-use crate::model::{Config, Layout, Naming, Stored, StoredType, TensorSpec, WeightSource, write_safetensors};
-
-const PEFT_PREFIX: &str = "base_model.model.";
+use crate::model::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Config, Layout, Naming, PEFT_PREFIX, Stored, StoredType, TensorSpec, WeightSource,
+    write_safetensors,
+};
 
 impl Trained {
     pub fn save_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {
@@ -29,9 +30,7 @@ impl Trained {
         let factors = ScaledB { factors: checkpoint.part(StatePart::Weights, &layout)?, scale: lora.alpha / alpha };
         let naming = if model.wrapped { Naming::WRAPPER_MODULES } else { Naming::ALONE };
         let peft_name = |spec: &TensorSpec| format!("{PEFT_PREFIX}{}", naming.apply(&spec.name));
-        // peft takes a hub model's revision as a key of its own.
-        let is_folder = Path::new(&self.base).is_absolute();
-        let (name, revision) = if is_folder { (self.base.as_str(), None) } else { hub::split_revision(&self.base) };
+        let (name, revision) = self.base_for_peft();
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -46,9 +45,20 @@ impl Trained {
         });
         fill_folder(to, || {
             let weights = Finite { weights: &factors, dtype };
-            write_safetensors(&to.join("adapter_model.safetensors"), &layout.tensors, peft_name, dtype, &weights)?;
-            replace_file(&to.join("adapter_config.json"), format!("{config:#}\n"))
+            write_safetensors(&to.join(ADAPTER_WEIGHTS), &layout.tensors, peft_name, dtype, &weights)?;
+            replace_file(&to.join(ADAPTER_CONFIG), format!("{config:#}\n"))
         })
+    }
+
+    /// peft takes a hub model's revision as a key of its own, and knows no run folders.
+    fn base_for_peft(&self) -> (String, Option<&str>) {
+        let folder = RunFolder::at(Path::new(hub::split_commit(&self.base).0));
+        if !folder.path.is_absolute() {
+            let (name, revision) = hub::split_revision(&self.base);
+            return (name.into(), revision);
+        }
+        let path = if Self::is_finished(&folder).unwrap_or(false) { folder.model() } else { folder.path };
+        (path.to_string_lossy().into(), None)
     }
 }
 

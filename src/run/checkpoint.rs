@@ -132,6 +132,10 @@ impl Checkpoint {
         self.path.join(file_name(part))
     }
 
+    pub fn hash(&self, part: StatePart) -> u64 {
+        xxh3_64(&self.files[part as usize])
+    }
+
     /// One part's tensors, which must be those of `layout`.
     pub fn part(&self, part: StatePart, layout: &Layout) -> Result<Tensors<'_>> {
         let tensors = SafeTensors::deserialize(&self.files[part as usize])?;

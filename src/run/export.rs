@@ -13,8 +13,10 @@ use super::superseded::Superseded;
 use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
 use crate::model::{
-    Blocks, Config, Formats, Layout, Model, Role, Rounded, Stored, StoredType, TensorSpec, WeightSource, merge_lora,
+    Blocks, Config, Formats, Layout, Model, Overlay, Role, Rounded, Stored, StoredType, TensorSpec, WeightSource,
+    merge_lora,
 };
+use crate::open::Request;
 use crate::recipe::Recipe;
 use crate::{console, hub};
 
@@ -94,14 +96,36 @@ impl Trained {
         Ok(Self { folder, record, record_folder, recipe, step, checkpoint, base })
     }
 
+    /// Whether the run's `model/` is whole, and no checkpoint is further on.
+    pub fn is_finished(folder: &RunFolder) -> Result<bool> {
+        let Some(model_step) = Record::read(folder)?.whole_model_step(folder) else { return Ok(false) };
+        Ok(Store(folder).steps()?.iter().all(|&step| step <= model_step))
+    }
+
+    /// As a model to start from. `depth` counts the models that build on it.
+    pub fn into_model(self, depth: usize) -> Result<Model> {
+        let mut model = self.open_model_at(depth)?;
+        self.check_starting_weights(&model)?;
+        if let Some(checkpoint) = self.checkpoint.as_ref().filter(|_| self.needs_starting_weights(&model.config)) {
+            let (hash, config) = (checkpoint.hash(StatePart::Weights), model.config.clone());
+            model.add_overlay(Box::new(OverItsBase { trained: self, config, hash }));
+        }
+        Ok(model)
+    }
+
     /// The run's config, tokenizer and stop ids, around the tensors that `weights` builds on.
     pub fn open_model(&self) -> Result<Model> {
+        self.open_model_at(0)
+    }
+
+    fn open_model_at(&self, depth: usize) -> Result<Model> {
         let mut model = match &self.checkpoint {
             None => Model::open(&self.folder.model())?,
             Some(checkpoint) => {
                 let config_folder = self.config_folder()?;
                 if self.needs_starting_weights(&Config::read(&config_folder.join("config.json"))?) {
-                    Model::open_parts(&config_folder, &self.base_folder()?).with_context(|| self.needs_base())?
+                    let request = Request { files: Some(&config_folder), depth: depth + 1, without_weights: false };
+                    request.open(&self.base).with_context(|| self.needs_base())?.model
                 } else {
                     Model::open_parts(&config_folder, &checkpoint.file(StatePart::Weights))?
                 }
@@ -144,14 +168,21 @@ impl Trained {
 
     /// Whether this is a LoRA run whose starting model was a folder, and is no longer there.
     pub fn has_lost_base(&self) -> bool {
-        let base = Path::new(&self.base);
+        let base = Path::new(hub::split_commit(&self.base).0);
         self.recipe.lora.is_some() && base.is_absolute() && !base.exists()
     }
 
     /// Every tensor of the trained model, with any adapter merged in. `model` is `open_model`'s, or the starting one.
     pub fn weights<'a>(&'a self, model: &'a Model) -> Result<Box<dyn WeightSource + 'a>> {
-        let Some(checkpoint) = &self.checkpoint else { return Ok(Box::new(model)) };
-        if self.needs_starting_weights(&model.config) && !model.has_fingerprint(&self.record.origin.weights_hash) {
+        self.check_starting_weights(model)?;
+        self.weights_over(model, &model.config)
+    }
+
+    fn check_starting_weights(&self, model: &Model) -> Result<()> {
+        if self.checkpoint.is_some()
+            && self.needs_starting_weights(&model.config)
+            && !model.has_fingerprint(&self.record.origin.weights_hash)
+        {
             let trained = if self.recipe.lora.is_some() { "adapter" } else { "run" };
             return Err(bad_input!(
                 "the weights of {} are not the ones that this {trained} was trained on: give those to `grpo export` \
@@ -159,25 +190,46 @@ impl Trained {
                 self.base
             ));
         }
+        Ok(())
+    }
+
+    fn weights_over<'a>(&'a self, base: &'a dyn WeightSource, config: &Config) -> Result<Box<dyn WeightSource + 'a>> {
+        let Some(checkpoint) = &self.checkpoint else { return Ok(Box::new(base)) };
         let Some(lora) = self.recipe.lora() else {
-            return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(&model.config))?));
+            return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(config))?));
         };
-        let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(&model.config, lora.rank))?;
+        let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(config, lora.rank))?;
         let formats = self.recipe.quantized_base().map_or(Formats::NATIVE, Formats::from);
         // A GPU holds a native base in the run's 16-bit type, whatever its file's. The CPU holds it in f32.
         let base_type =
             if self.record.on_gpu && formats == Formats::NATIVE { self.recipe.stored_type() } else { StoredType::F32 };
-        Ok(Box::new(Merged { base: Rounded { source: model, formats }, base_type, factors, lora }))
+        Ok(Box::new(Merged { base: Rounded { source: base, formats }, base_type, factors, lora }))
     }
 }
 
-impl WeightSource for &Model {
+struct OverItsBase {
+    trained: Trained,
+    config: Config,
+    hash: u64,
+}
+
+impl Overlay for OverItsBase {
+    fn tensor(&self, base: &dyn WeightSource, spec: &TensorSpec) -> Result<Stored<'_>> {
+        self.trained.weights_over(base, &self.config)?.tensor(spec).map(Stored::into_owned)
+    }
+
+    fn hash(&self) -> u64 {
+        self.hash
+    }
+}
+
+impl WeightSource for &dyn WeightSource {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        Model::tensor(self, spec)
+        (**self).tensor(spec)
     }
 
     fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
-        Model::blocks(self, spec)
+        (**self).blocks(spec)
     }
 }
 

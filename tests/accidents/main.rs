@@ -11,6 +11,7 @@ mod mixtures;
 mod releases;
 mod revisions;
 mod signals;
+mod starting_models;
 
 use std::process::Child;
 
