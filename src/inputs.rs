@@ -1,7 +1,5 @@
 //! The model, data and rewards that a recipe names, loaded and tried before any work on the device.
 
-use std::path::Path;
-
 use anyhow::Result;
 
 use crate::backend::{KvFormat, Sampling, Setup, TeacherSetup};
@@ -12,10 +10,11 @@ use crate::gguf;
 use crate::model::Model;
 use crate::open::{self, Opened, Opener};
 use crate::recipe::Recipe;
-use crate::reward::{self, Attempt, Rewards};
+use crate::reward::{self, Attempt, Attempts, Rewards, Score};
 use crate::teacher::Teacher;
 use crate::train::ProblemSet;
 
+pub const MADE_UP_ANSWER: &str = "The answer is 1.";
 /// Qwen2.5's are in the hundreds. docs/memory.md has what they cost.
 const LARGEST_INT8_KEY_BIAS: f32 = 30.0;
 
@@ -60,8 +59,7 @@ impl<'r> Inputs<'r> {
         } else if splits == Splits::EvalOnly && !recipe.data.has_eval() {
             return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
         }
-        let folder = recipe.reward_folder.as_deref().unwrap_or(Path::new("."));
-        let mut rewards = Rewards::start(&recipe.reward, recipe.rollout.max_tokens, folder)?;
+        let mut rewards = Rewards::start(recipe)?;
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
             None => open_model(&recipe.model.name)?,
@@ -79,11 +77,30 @@ impl<'r> Inputs<'r> {
         }
         warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
         warnings.iter().for_each(console::warn);
-        let scored = train.iter().filter(|_| recipe.sft.is_none()).chain(&eval);
-        if let Some(problem) = scored.flat_map(|dataset| &dataset.problems).next() {
-            rewards.score(&[Attempt { problem, completion: "The answer is 1.", tokens: 1, truncated: false }])?;
+        rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
+        let mut inputs = Self { recipe, model, revision, teacher, train, eval, rewards };
+        inputs.try_rewards(MADE_UP_ANSWER)?;
+        Ok(inputs)
+    }
+
+    /// A warm start scores only its evaluations.
+    pub fn first_scored_problem(&self) -> Option<&Problem> {
+        let scored = self.train.iter().filter(|_| self.recipe.sft.is_none()).chain(&self.eval);
+        scored.flat_map(|dataset| &dataset.problems).next()
+    }
+
+    /// Each reward's score of this answer to that problem.
+    pub fn try_rewards(&mut self, completion: &str) -> Result<Vec<Score>> {
+        let Some(problem) = self.first_scored_problem().cloned() else { return Ok(Vec::new()) };
+        if self.train.is_none() || self.recipe.sft.is_some() {
+            self.rewards.begin_evaluation(0);
         }
-        Ok(Self { recipe, model, revision, teacher, train, eval, rewards })
+        let ids = self.model.tokenizer.encode(completion, false)?;
+        let answer = Attempt { completion: completion.into(), ids, ..Attempt::default() };
+        // A function may count on whole groups.
+        let has_function = self.recipe.reward.iter().any(|reward| reward.function.is_some());
+        let answers = vec![answer; if has_function { self.recipe.rollout.answers } else { 1 }];
+        Ok(self.rewards.score(vec![Attempts { problem, answers }])?.swap_remove(0).swap_remove(0))
     }
 
     /// `data.train` and `data.eval` again, as version 1 read them.

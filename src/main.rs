@@ -14,6 +14,7 @@ mod interrupt;
 mod model;
 mod open;
 mod progress;
+mod python;
 mod quant;
 mod random;
 mod recipe;
@@ -28,6 +29,7 @@ mod tensorboard;
 #[path = "../tests/common/tiny_model.rs"]
 pub mod tiny_model;
 mod train;
+mod workers;
 
 use std::process::ExitCode;
 use std::time::Instant;

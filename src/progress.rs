@@ -79,9 +79,9 @@ fn step_line(metrics: &Metrics, steps: u64) -> String {
     let stages = times.stages().map(|(name, seconds)| format!("{name} {seconds:.2}")).join(", ");
     let extras: String = times.extras().map(|(name, seconds)| format!(" + {name} {seconds:.2} s")).collect();
     format!(
-        "step {:>width$}/{steps}  reward {:.3}  length {:.0}  grad {}  gap {}  {:.2} s ({stages}){extras}",
+        "step {:>width$}/{steps}  reward {}  length {:.0}  grad {}  gap {}  {:.2} s ({stages}){extras}",
         metrics.step,
-        metrics.reward,
+        optional(metrics.reward),
         metrics.response_tokens,
         optional(metrics.grad_norm),
         optional(metrics.logprob_gap),

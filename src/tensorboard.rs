@@ -54,13 +54,10 @@ impl Writer {
         Ok(writer)
     }
 
-    /// Records every number in one line of a log, under `section`. Times get a section of their own.
+    /// Records every number in one line of a log, under `section`.
     pub fn record(&mut self, section: &str, line: &Value) -> Result<()> {
         let mut summary = Message::default();
-        let fields = line.as_object().into_iter().flatten();
-        for (key, value) in fields.filter(|(key, _)| !["step", "timestamp"].contains(&key.as_str())) {
-            let Some(number) = value.as_f64().or(value.as_bool().map(f64::from)) else { continue };
-            let tag = key.strip_suffix("_time_s").map_or(format!("{section}/{key}"), |stage| format!("time_s/{stage}"));
+        for (tag, number) in scalars(section, line) {
             let scalar = Message::default().bytes(VALUE_TAG, tag.as_bytes()).float(VALUE_SIMPLE, number as f32);
             summary = summary.bytes(SUMMARY_VALUE, &scalar.0);
         }
@@ -73,6 +70,15 @@ impl Writer {
         let frame = [&length[..], &masked_crc(&length), &event, &masked_crc(&event)].concat();
         self.file.write_all(&frame).with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+/// Every number in one line of a log, with its tag. Times get a section of their own.
+pub fn scalars(section: &str, line: &Value) -> impl Iterator<Item = (String, f64)> {
+    let fields = line.as_object().into_iter().flatten();
+    fields.filter(|(key, _)| !["step", "timestamp"].contains(&key.as_str())).filter_map(move |(key, value)| {
+        let tag = key.strip_suffix("_time_s").map_or(format!("{section}/{key}"), |stage| format!("time_s/{stage}"));
+        Some((tag, value.as_f64().or(value.as_bool().map(f64::from))?))
+    })
 }
 
 fn event(time: Option<f64>, step: u64) -> Message {

@@ -24,6 +24,10 @@ fn score_prints_one_reward_a_line() {
     assert_eq!(project.grpo(&["score", "answers.jsonl"]).succeeds().stdout, "1\n0\n1\n0\n");
     project.write("answers.jsonl", format!("{lines}{{\"completion\": \"1\"}}"));
     project.grpo(&["score", "answers.jsonl"]).is_refused("answers.jsonl: line 5: it has no `answer`");
+    for nothing in ["", "\u{feff}\r\n"] {
+        project.write("answers.jsonl", nothing);
+        project.grpo(&["score", "answers.jsonl"]).is_refused("answers.jsonl has no answers");
+    }
 }
 
 #[test]

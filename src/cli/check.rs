@@ -8,7 +8,7 @@ use clap::Args;
 use super::Overrides;
 use crate::backend::{self, Device, Planned, Setup, cuda, self_test};
 use crate::error::bad_input;
-use crate::inputs::{Inputs, Splits};
+use crate::inputs::{Inputs, MADE_UP_ANSWER, Splits};
 use crate::model::Layout;
 use crate::recipe::{Recipe, Source};
 use crate::{console, fit};
@@ -55,14 +55,14 @@ impl Check {
         let recipe = self.overrides.apply_to(&Source::find(name)?)?;
         if let Some(gib) = self.gpu {
             show(format!("Device: a card with {gib} GiB free"))?;
-            return show_recipe(&recipe, &Inputs::load_without_weights(&recipe)?, |setup| {
+            return show_recipe(&recipe, &mut Inputs::load_without_weights(&recipe)?, |setup| {
                 cuda::plan_for_size(setup, gib)
             });
         }
         let (device, inputs) = backend::open_beside(recipe.device, None, || Inputs::load(&recipe, Splits::Both));
         let device = device?;
         show_device(&*device)?;
-        show_recipe(&recipe, &inputs?, |setup| device.plan(setup))?;
+        show_recipe(&recipe, &mut inputs?, |setup| device.plan(setup))?;
         if self.self_test { run_self_test(&*device) } else { Ok(()) }
     }
 }
@@ -72,7 +72,7 @@ fn show_device(device: &dyn Device) -> Result<()> {
     device.details().iter().try_for_each(|line| show(format!("  {line}")))
 }
 
-fn show_recipe(recipe: &Recipe, inputs: &Inputs<'_>, planner: impl Fn(&Setup) -> Result<Planned>) -> Result<()> {
+fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup) -> Result<Planned>) -> Result<()> {
     inputs.warnings().iter().for_each(console::warn);
     let (setup, name) = (inputs.setup(), &recipe.model.name);
     let (weights, trained) = (Layout::model(&setup.config).elements(), setup.trained_layout().elements());
@@ -88,7 +88,20 @@ fn show_recipe(recipe: &Recipe, inputs: &Inputs<'_>, planner: impl Fn(&Setup) ->
         show(format!("The first prompt, {} tokens:\n{}", problem.prompt_ids.len(), problem.prompt))?;
         problem.answer.iter().try_for_each(|answer| show(format!("Its answer: {answer}")))?;
     }
+    show_rewards(inputs)?;
     show(format!("Memory plan: {}", fit::plan(planner, recipe, |recipe| inputs.setup_for(recipe))?))
+}
+
+/// What each reward gives a made-up answer to the first prompt, and that prompt's own reference.
+fn show_rewards(inputs: &mut Inputs<'_>) -> Result<()> {
+    let Some(problem) = inputs.first_scored_problem() else { return Ok(()) };
+    let reference = problem.references().first().cloned();
+    for completion in [MADE_UP_ANSWER.to_owned()].into_iter().chain(reference) {
+        let scores = inputs.try_rewards(&completion)?;
+        show(format!("Rewards for the completion {}:", console::excerpt(&completion)))?;
+        inputs.rewards.names().iter().zip(scores).try_for_each(|(name, score)| show(format!("  {name}: {score}")))?;
+    }
+    Ok(())
 }
 
 fn run_self_test(device: &dyn Device) -> Result<()> {

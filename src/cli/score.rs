@@ -26,6 +26,9 @@ impl Score {
             let right = is_right(&row.cells).map_err(|fault| bad_input!("{file}: {}: {fault}", row.place))?;
             rewards += if right { "1\n" } else { "0\n" };
         }
+        if rewards.is_empty() {
+            return Err(bad_input!("{file} has no answers: it needs one {{\"completion\", \"answer\"}} a line"));
+        }
         Ok(std::io::stdout().write_all(rewards.as_bytes())?)
     }
 }

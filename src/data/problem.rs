@@ -2,6 +2,7 @@
 
 use serde_json::value::RawValue;
 
+use crate::model::Message;
 use crate::sequence::Transcript;
 
 #[derive(Clone, Debug, Default)]
@@ -21,8 +22,12 @@ pub struct Problem {
     pub answer: Option<String>,
     /// The members of `answer`, if it is a list of accepted answers and a `math` reward needs them.
     pub accepted: Vec<String>,
-    /// The whole row, kept if a `command` reward needs it.
+    /// The whole row, kept if the user's own code needs it.
     pub row: Option<Box<RawValue>>,
+    /// The question with `data.system` and before any chat template, kept with `row`. Text is one message from the user.
+    pub messages: Vec<Message>,
+    /// Whether the row itself has a list of messages.
+    pub is_conversation: bool,
     /// What `[sft]` learns from, with the assistant's tokens as the sampled ones.
     pub demonstration: Vec<Transcript>,
 }

@@ -11,7 +11,7 @@ use super::load::Loader;
 use super::messages::{self, Conversation, is_reply};
 use super::problem::{CheckReference, Problem};
 use super::prompt::{Prompt, Renderer};
-use super::row::{Format, Row};
+use super::row::Format;
 use super::settings::{Prefill, Split};
 use super::source::DataFile;
 use super::table;
@@ -72,7 +72,10 @@ impl<'run> RowReader<'run> {
                 PromptSource::Field(field.locate(rows).map_err(named)?)
             }
         };
-        if supervision.is_some() && completion_field.is_none() && !prompt.holds_messages(rows) {
+        if supervision.is_some()
+            && completion_field.is_none()
+            && !rows.iter().any(|row| prompt.holds_messages(&row.cells))
+        {
             return Err(named(format!(
                 "[sft] needs replies to learn from: a list of `messages`, or a `completion`. {} Set \
                  sft.completion_field to the one with the replies",
@@ -137,7 +140,18 @@ impl<'run> RowReader<'run> {
             return Err("the prompt has no tokens".to_owned());
         }
         let answer = answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned));
-        Ok(Some(Problem { prompt, prefill, prompt_ids, answer, accepted, ..Problem::default() }))
+        let messages = if needs.row { conversation.messages } else { Vec::new() };
+        let is_conversation = self.prompt.holds_messages(row);
+        Ok(Some(Problem {
+            prompt,
+            prefill,
+            prompt_ids,
+            answer,
+            accepted,
+            messages,
+            is_conversation,
+            ..Problem::default()
+        }))
     }
 
     fn to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
@@ -232,8 +246,8 @@ impl<'run> RowReader<'run> {
 }
 
 impl PromptSource<'_> {
-    fn holds_messages(&self, rows: &[Row]) -> bool {
+    fn holds_messages(&self, row: &Cell) -> bool {
         let Self::Field(name) = self else { return false };
-        rows.iter().any(|row| row.cells.field(name).is_ok_and(|cell| cell.is_some_and(messages::is_list)))
+        row.field(name).is_ok_and(|cell| cell.is_some_and(messages::is_list))
     }
 }

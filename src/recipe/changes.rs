@@ -9,7 +9,7 @@ use super::keys::{PATHS, leaves};
 use super::{Recipe, Schedule};
 
 /// These do not change what is learned.
-const FREE: [&str; 5] = ["device", "memory", "log", "eval", "checkpoint"];
+const FREE: [&str; 6] = ["device", "python", "memory", "log", "eval", "checkpoint"];
 
 impl Recipe {
     /// One line for each difference that needs `--allow-changes`.
@@ -19,6 +19,7 @@ impl Recipe {
             FREE.contains(&key.split('.').next().unwrap_or(key))
                 // Files may move: a run guards the model and the data by their contents.
                 || PATHS.contains(&key)
+                || (key.starts_with("reward.") && (key.ends_with(".workers") || key.ends_with(".timeout_s")))
                 || (key == "steps" && self.optimizer.schedule == Schedule::Constant)
         };
         let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);

@@ -1,7 +1,7 @@
 //! Every key of a recipe, with its default. A default that follows from other keys is an `Option` and a method.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,8 +18,10 @@ pub struct Recipe {
     pub seed: u64,
     pub steps: u64,
     pub device: DeviceChoice,
-    /// Where `command` rewards start: the recipe's folder, written out so that a run's copy of the recipe keeps it.
+    /// Where the user's programs start: the recipe's folder, written out so that a run's copy of the recipe keeps it.
     pub reward_folder: Option<PathBuf>,
+    /// The interpreter; `python3` if unset.
+    pub python: Option<String>,
     pub memory: MemoryLimits,
     pub model: ModelSettings,
     pub lora: Option<LoraSettings>,
@@ -42,6 +44,7 @@ impl Default for Recipe {
             steps: 200,
             device: DeviceChoice::Auto,
             reward_folder: None,
+            python: None,
             memory: MemoryLimits::default(),
             model: ModelSettings::default(),
             lora: None,
@@ -60,6 +63,11 @@ impl Default for Recipe {
 }
 
 impl Recipe {
+    /// Where the user's programs start.
+    pub fn folder(&self) -> &Path {
+        self.reward_folder.as_deref().unwrap_or(Path::new("."))
+    }
+
     pub fn lora(&self) -> Option<Lora> {
         self.lora.map(|lora| Lora {
             rank: lora.rank,
@@ -319,10 +327,18 @@ impl Default for CheckpointSettings {
 pub struct LogSettings {
     /// -1 keeps all, with their token ids and log-probs.
     pub samples: i64,
+    pub tracker: Option<TrackerKind>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TrackerKind {
+    Trackio,
+    Wandb,
 }
 
 impl Default for LogSettings {
     fn default() -> Self {
-        Self { samples: 8 }
+        Self { samples: 8, tracker: None }
     }
 }

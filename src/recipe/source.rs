@@ -66,7 +66,7 @@ impl Source {
         }
         let finish = || -> Result<Recipe> {
             let mut recipe = baseline.complete(table)?;
-            let runs_a_command = recipe.reward.iter().any(|reward| reward.command.is_some());
+            let runs_a_command = recipe.reward.iter().any(|reward| reward.runs_elsewhere());
             recipe.reward_folder = recipe.reward_folder.or(runs_a_command.then_some(folder));
             recipe.validate()?;
             Ok(recipe)
@@ -99,10 +99,11 @@ const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as
 
 /// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.
 fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
-    const CHOICES: [&str; 8] = ["device", "optimizer", "precision", "weights", "kv", "kind", "scale", "schedule"];
+    const CHOICES: [&str; 9] =
+        ["device", "optimizer", "precision", "weights", "kv", "kind", "scale", "schedule", "tracker"];
     keys::check_known(table)?;
     for (key, text) in keys::strings(table) {
-        let is_path = keys::PATHS.contains(&key.as_str());
+        let is_path = keys::PATHS.contains(&key.as_str()) || (key == "python" && text.contains('/'));
         // In double quotes TOML reads \boxed, \frac and data\train as control characters, without complaint.
         if text.contains(['\x08', '\x0c']) || (is_path && text.contains(char::is_control)) {
             return Err(bad_input!("`{key}` is {text:?}: a backslash became a control character. {BACKSLASH_HINT}"));

@@ -6,7 +6,7 @@ use strsim::normalized_damerau_levenshtein as likeness;
 const LEAST_LIKENESS: f64 = 0.6;
 
 /// Our keys, with the names that TRL, peft and verl give to the same setting.
-const OTHER_NAMES: [(&str, &[&str]); 33] = [
+const OTHER_NAMES: [(&str, &[&str]); 34] = [
     ("steps", &["max_steps", "total_training_steps"]),
     ("model.name", &["model_name", "model_name_or_path", "path"]),
     ("model.precision", &["bf16", "fp16", "dtype", "torch_dtype"]),
@@ -22,7 +22,8 @@ const OTHER_NAMES: [(&str, &[&str]); 33] = [
     ("rollout.answers", &["num_generations", "n", "group_size"]),
     ("rollout.max_tokens", &["max_completion_length", "max_response_length", "max_new_tokens"]),
     ("reward.weight", &["reward_weights"]),
-    ("reward.command", &["reward_funcs", "custom_reward_function"]),
+    ("reward.function", &["reward_funcs", "custom_reward_function"]),
+    ("log.tracker", &["report_to", "logger"]),
     ("loss.kind", &["loss_type", "importance_sampling_level", "loss_mode", "loss_agg_mode"]),
     ("loss.clip_low", &["epsilon", "clip_ratio", "clip_ratio_low"]),
     ("loss.clip_high", &["epsilon_high", "clip_ratio_high"]),
@@ -59,7 +60,7 @@ const WITHOUT_A_KEY: [(&str, &[&str]); 8] = [
     ("`rollout.temperature` is the only sampling setting", &["top_p", "top_k", "min_p", "repetition_penalty"]),
     ("each answer is trained on once; `loss.updates` splits a step's answers", &["num_iterations", "ppo_epochs"]),
     ("the engine is built in; `rollout.weights` sets its format", &["use_vllm", "vllm_mode"]),
-    ("every step is logged, in the run's folder", &["logging_steps", "report_to"]),
+    ("every step is logged, in the run's folder", &["logging_steps"]),
     ("the flag --out names the run's folder", &["output_dir"]),
 ];
 

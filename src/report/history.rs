@@ -52,7 +52,7 @@ pub struct Sample {
     pub prompt: String,
     pub completion: String,
     pub answer: Option<String>,
-    pub reward: f64,
+    pub reward: Option<f64>,
     pub truncated: bool,
 }
 

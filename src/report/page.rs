@@ -121,8 +121,12 @@ fn answer(sample: &Sample) -> Answer {
     Answer {
         text: sample.completion.clone(),
         ending: ending(sample.completion.trim_end(), 50),
-        reward: if sample.reward.fract() == 0.0 { thousands(sample.reward) } else { number(sample.reward) },
-        rewarded: sample.reward > 0.0,
+        reward: match sample.reward {
+            Some(reward) if reward.fract() == 0.0 => thousands(reward),
+            Some(reward) => number(reward),
+            None => "none".into(),
+        },
+        rewarded: sample.reward > Some(0.0),
         truncated: sample.truncated,
     }
 }

@@ -3,67 +3,72 @@
 mod command;
 mod grader;
 mod math;
+mod pool;
+mod python;
+#[cfg(test)]
+mod python_tests;
+mod round;
+mod score;
+mod scorer;
 mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, anyhow};
-use regex::Regex;
+use anyhow::Result;
+use serde::de::IgnoredAny;
 
 pub use grader::MathGrader;
+pub use round::{Attempt, Attempts};
+pub use score::Score;
 pub use settings::{RewardKind, RewardSettings};
 
 use crate::data::{Needs, Problem};
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
-use command::{GoOn, Program};
-
-const DEFAULT_TIMEOUT_S: f64 = 600.0;
-
-/// One sampled answer to a problem.
-#[derive(Clone, Copy)]
-pub struct Attempt<'step> {
-    pub problem: &'step Problem,
-    pub completion: &'step str,
-    pub tokens: usize,
-    /// Whether it ran into `max_tokens`.
-    pub truncated: bool,
-}
+use crate::recipe::Recipe;
+use pool::Pool;
+use round::Round;
+use scorer::Scorer;
 
 /// What these rewards need of each data row.
 pub fn needs(rewards: &[RewardSettings]) -> Needs {
     let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
-    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row: uses(RewardKind::Command) }
+    let row = rewards.iter().any(RewardSettings::runs_elsewhere);
+    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row }
 }
 
 pub struct Rewards {
     names: Vec<String>,
     weights: Vec<f64>,
     scorers: Vec<Scorer>,
+    pools: Vec<Pool>,
+    round: Round,
     interrupt: Option<Interrupt>,
 }
 
 impl Rewards {
-    /// Starts any reward programs, in `folder`. They end when this is dropped.
-    pub fn start(settings: &[RewardSettings], max_tokens: usize, folder: &Path) -> Result<Self> {
-        let mut names: Vec<String> = Vec::new();
-        for (index, reward) in settings.iter().enumerate() {
-            let earlier = settings[..index].iter().filter(|other| other.name.is_none() && other.kind == reward.kind);
-            let name = reward.name.clone().unwrap_or_else(|| match earlier.count() {
-                0 => reward.kind.name().to_owned(),
-                count => format!("{}_{}", reward.kind.name(), count + 1),
-            });
-            if names.contains(&name) {
-                return Err(bad_input!("two rewards have the reward.name {name:?}"));
-            }
-            names.push(name);
+    /// Starts any reward programs. They end when this is dropped.
+    pub fn start(recipe: &Recipe) -> Result<Self> {
+        recipe.reward.iter().try_for_each(|reward| reward.validate(recipe.rollout.max_tokens))?;
+        let names = names(&recipe.reward)?;
+        let (mut scorers, mut pools) = (Vec::new(), Vec::new());
+        for reward in &recipe.reward {
+            scorers.push(Scorer::start(reward, recipe, &scorers, &mut pools)?);
         }
-        let scorers = settings.iter().map(|reward| Scorer::start(reward, max_tokens, folder)).collect::<Result<_>>()?;
-        let weights = settings.iter().map(|reward| reward.weight).collect();
-        Ok(Self { names, weights, scorers, interrupt: None })
+        let weights = recipe.reward.iter().map(|reward| reward.weight).collect();
+        Ok(Self { names, weights, scorers, pools, round: Round::default(), interrupt: None })
+    }
+
+    /// A Python function is given every column of these problems' rows, as `None` where a row lacks it.
+    pub fn find_columns<'a>(&mut self, problems: impl Iterator<Item = &'a Problem>) -> Result<()> {
+        let mut columns = BTreeSet::new();
+        for row in problems.filter_map(|problem| problem.row.as_deref()) {
+            columns.extend(serde_json::from_str::<BTreeMap<String, IgnoredAny>>(row.get())?.into_keys());
+        }
+        self.round.columns = columns.into_iter().collect();
+        Ok(())
     }
 
     /// Lets a signal end the wait for a slow reward program.
@@ -80,56 +85,67 @@ impl Rewards {
         &self.weights
     }
 
-    /// For each reward, one unweighted value an attempt.
-    pub fn score(&mut self, attempts: &[Attempt]) -> Result<Vec<Vec<f64>>> {
-        let go_on = || self.interrupt.as_ref().map_or(Ok(()), Interrupt::check);
-        self.scorers.iter_mut().map(|scorer| scorer.score(attempts, &go_on)).collect()
-    }
-}
-
-enum Scorer {
-    Math,
-    Regex(Regex),
-    Length { soft_limit: usize, max_tokens: usize },
-    Command(Program),
-}
-
-impl Scorer {
-    fn start(reward: &RewardSettings, max_tokens: usize, folder: &Path) -> Result<Self> {
-        reward.validate(max_tokens)?;
-        Ok(match reward.kind {
-            RewardKind::Math => Self::Math,
-            RewardKind::Regex => Self::Regex(settings::compile(reward.pattern.as_deref().unwrap_or_default())?),
-            RewardKind::Length => Self::Length { soft_limit: reward.soft_limit.unwrap_or_default(), max_tokens },
-            RewardKind::Command => {
-                let timeout = Duration::from_secs_f64(reward.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S));
-                Self::Command(Program::start(reward.command.as_deref().unwrap_or_default(), folder, timeout)?)
-            }
-        })
+    /// The answers that follow are this step's.
+    pub fn begin_step(&mut self, step: u64) {
+        self.round.begin(step, false);
     }
 
-    fn score(&mut self, attempts: &[Attempt], go_on: GoOn) -> Result<Vec<f64>> {
-        match self {
-            Self::Math => math_rewards(attempts),
-            Self::Regex(pattern) => {
-                Ok(attempts.iter().map(|attempt| f64::from(pattern.is_match(attempt.completion))).collect())
-            }
-            Self::Length { soft_limit, max_tokens } => {
-                let (limit, end) = (*soft_limit as f64, *max_tokens as f64);
-                Ok(attempts.iter().map(|attempt| ((limit - attempt.tokens as f64) / (end - limit)).min(0.0)).collect())
-            }
-            Self::Command(program) => program.score(attempts, go_on),
+    /// The answers that follow evaluate the weights after this step.
+    pub fn begin_evaluation(&mut self, step: u64) {
+        self.round.begin(step, true);
+    }
+
+    /// Whether some reward is computed by other processes, which can work while the engine does.
+    pub fn can_start_early(&self) -> bool {
+        !self.pools.is_empty()
+    }
+
+    /// Sets those processes going on the group that will be at `place` in the next call of `score`. Never waits.
+    pub fn start_early(&mut self, place: usize, group: Attempts) -> Result<()> {
+        let Self { scorers, pools, round, .. } = self;
+        round.groups.insert(place, group);
+        scorers.iter_mut().try_for_each(|scorer| scorer.send_ready(round, place, pools))
+    }
+
+    /// Each group's scores: for each of its answers, one a reward.
+    pub fn score(&mut self, groups: Vec<Attempts>) -> Result<Vec<Vec<Vec<Score>>>> {
+        let Self { scorers, pools, round, interrupt, .. } = self;
+        let count = groups.len();
+        (round.groups, round.is_complete) = (groups.into_iter().enumerate().collect(), true);
+        for place in 0..count {
+            scorers.iter_mut().try_for_each(|scorer| scorer.send_ready(round, place, pools))?;
         }
+        let go_on = || interrupt.as_ref().map_or(Ok(()), Interrupt::check);
+        pools.iter_mut().try_for_each(|pool| pool.wait(&go_on))?;
+
+        let mut all = Vec::with_capacity(count);
+        for (&place, group) in &round.groups {
+            let mut by_answer = vec![Vec::new(); group.answers.len()];
+            for scorer in scorers.iter_mut() {
+                let scores = scorer.scores(round, place, pools)?;
+                by_answer.iter_mut().zip(scores).for_each(|(answer, score)| answer.push(score));
+            }
+            all.push(by_answer);
+        }
+        round.end();
+        Ok(all)
     }
 }
 
-fn math_rewards(attempts: &[Attempt]) -> Result<Vec<f64>> {
-    let mut rewards = Vec::with_capacity(attempts.len());
-    // A problem's attempts stand together, so its references are read once for them all.
-    for group in attempts.chunk_by(|first, second| std::ptr::eq(first.problem, second.problem)) {
-        let problem = group[0].problem;
-        let grader = MathGrader::new(&problem.prompt, problem.references()).map_err(|fault| anyhow!(fault))?;
-        rewards.extend(group.iter().map(|attempt| f64::from(grader.accepts(attempt.completion, attempt.truncated))));
+/// Rewards that would have one name by default are numbered.
+fn names(rewards: &[RewardSettings]) -> Result<Vec<String>> {
+    let mut names: Vec<String> = Vec::new();
+    for (index, reward) in rewards.iter().enumerate() {
+        let default = reward.default_name();
+        let earlier = rewards[..index].iter().filter(|other| other.name.is_none() && other.default_name() == default);
+        let name = reward.name.clone().unwrap_or_else(|| match earlier.count() {
+            0 => default.to_owned(),
+            count => format!("{default}_{}", count + 1),
+        });
+        if names.contains(&name) {
+            return Err(bad_input!("two rewards have the reward.name {name:?}"));
+        }
+        names.push(name);
     }
-    Ok(rewards)
+    Ok(names)
 }

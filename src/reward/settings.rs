@@ -1,10 +1,17 @@
 //! One `[[reward]]` of a recipe.
 
+use std::path::Path;
+use std::time::Duration;
+
 use anyhow::Result;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::error::bad_input;
+use crate::python::Target;
+
+const DEFAULT_TIMEOUT_S: f64 = 600.0;
+const MOST_WORKERS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,6 +21,7 @@ pub enum RewardKind {
     Regex,
     Length,
     Command,
+    Python,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,18 +29,32 @@ pub enum RewardKind {
 pub struct RewardSettings {
     pub kind: RewardKind,
     pub weight: f64,
-    /// What the logs call it; the kind if unset.
+    /// What the logs call it; the kind or the function if unset.
     pub name: Option<String>,
     pub pattern: Option<String>,
     pub soft_limit: Option<usize>,
     pub command: Option<Vec<String>>,
+    pub function: Option<String>,
+    /// Whether the function gets lists of messages even where a row's prompt is text.
+    pub messages: Option<bool>,
+    pub workers: Option<usize>,
     pub timeout_s: Option<f64>,
 }
 
 impl Default for RewardSettings {
     fn default() -> Self {
-        let kind = RewardKind::Math;
-        Self { kind, weight: 1.0, name: None, pattern: None, soft_limit: None, command: None, timeout_s: None }
+        Self {
+            kind: RewardKind::Math,
+            weight: 1.0,
+            name: None,
+            pattern: None,
+            soft_limit: None,
+            command: None,
+            function: None,
+            messages: None,
+            workers: None,
+            timeout_s: None,
+        }
     }
 }
 
@@ -43,28 +65,61 @@ impl RewardKind {
             Self::Regex => "regex",
             Self::Length => "length",
             Self::Command => "command",
+            Self::Python => "python",
         }
     }
 }
 
 impl RewardSettings {
+    /// Whether other processes compute it.
+    pub fn runs_elsewhere(&self) -> bool {
+        matches!(self.kind, RewardKind::Command | RewardKind::Python)
+    }
+
+    pub fn default_name(&self) -> &str {
+        self.target().and_then(|target| target.name.rsplit('.').next()).unwrap_or(self.kind.name())
+    }
+
+    /// The file or module of its function.
+    pub fn python_file(&self) -> Option<&Path> {
+        Some(self.target()?.place)
+    }
+
+    fn target(&self) -> Option<Target<'_>> {
+        Target::parse("reward.function", self.function.as_deref()?).ok()
+    }
+
+    pub fn workers(&self) -> usize {
+        self.workers.unwrap_or(1)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S))
+    }
+
     /// `max_tokens` is the rollout's.
     pub fn validate(&self, max_tokens: usize) -> Result<()> {
+        use RewardKind::{Command, Length, Python, Regex};
         let kind = self.kind.name();
-        let keys = [
-            ("pattern", RewardKind::Regex, self.pattern.is_some(), true),
-            ("soft_limit", RewardKind::Length, self.soft_limit.is_some(), true),
-            ("command", RewardKind::Command, self.command.is_some(), true),
-            ("timeout_s", RewardKind::Command, self.timeout_s.is_some(), false),
+        let keys: [(_, &[_], _, _); 7] = [
+            ("pattern", &[Regex], self.pattern.is_some(), true),
+            ("soft_limit", &[Length], self.soft_limit.is_some(), true),
+            ("command", &[Command], self.command.is_some(), true),
+            ("function", &[Python], self.function.is_some(), true),
+            ("messages", &[Python], self.messages.is_some(), false),
+            ("workers", &[Command, Python], self.workers.is_some(), false),
+            ("timeout_s", &[Command, Python], self.timeout_s.is_some(), false),
         ];
-        for (key, owner, set, required) in keys {
-            if set && owner != self.kind {
-                return Err(bad_input!("reward.{key} belongs to kind = \"{}\", not to \"{kind}\"", owner.name()));
+        for (key, owners, set, required) in keys {
+            if set && !owners.contains(&self.kind) {
+                let owners = owners.iter().map(|owner| format!("{:?}", owner.name())).collect::<Vec<_>>().join(" or ");
+                return Err(bad_input!("reward.{key} belongs to kind = {owners}, not to \"{kind}\""));
             }
-            if required && !set && owner == self.kind {
+            if required && !set && owners.contains(&self.kind) {
                 return Err(bad_input!("a {kind} reward needs reward.{key}"));
             }
         }
+        self.function.as_deref().map(|text| Target::parse("reward.function", text)).transpose()?;
         if !self.weight.is_finite() {
             return Err(bad_input!("reward.weight must be a finite number, not {}", self.weight));
         }
@@ -77,6 +132,9 @@ impl RewardSettings {
         }
         if self.command.as_ref().is_some_and(Vec::is_empty) {
             return Err(bad_input!("reward.command must name a program, as in [\"python3\", \"reward.py\"]"));
+        }
+        if !(1..=MOST_WORKERS).contains(&self.workers()) {
+            return Err(bad_input!("reward.workers must be from 1 to {MOST_WORKERS}, not {}", self.workers()));
         }
         if let Some(seconds) = self.timeout_s.filter(|&seconds| !(seconds > 0.0 && seconds <= 1e9)) {
             return Err(bad_input!("reward.timeout_s must be above 0 and at most 1e9, not {seconds}"));

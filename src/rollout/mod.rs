@@ -86,11 +86,23 @@ pub fn generate(
     options: &Options<'_>,
     watch: &mut dyn FnMut(Progress) -> Result<()>,
 ) -> Result<Rollout> {
+    generate_each(engine, requests, options, watch, &mut |_| Ok(()))
+}
+
+/// As `generate`, and shows each group to `on_finished` in the burst that finishes it.
+pub fn generate_each(
+    engine: &mut dyn Engine,
+    requests: &[Request<'_>],
+    options: &Options<'_>,
+    watch: &mut dyn FnMut(Progress) -> Result<()>,
+    on_finished: &mut dyn FnMut(&Finished) -> Result<()>,
+) -> Result<Rollout> {
     let mut scheduler = Scheduler::new(engine, requests, options)?;
     let mut groups = vec![Vec::new(); requests.len()];
     while !scheduler.is_done() {
-        for Finished { request, answers } in scheduler.advance()? {
-            groups[request] = answers;
+        for finished in scheduler.advance()? {
+            on_finished(&finished)?;
+            groups[finished.request] = finished.answers;
         }
         watch(scheduler.progress)?;
     }

@@ -58,7 +58,7 @@ fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
     format!(
         "no signal for {STEPS_WITHOUT_SIGNAL} steps, so nothing is being learned. {cause}. One answer, with reward \
          {}, ends: {:?}",
-        sample.reward,
+        sample.reward.map_or("none".into(), |reward| reward.to_string()),
         ending(&sample.text, SHOWN_CHARACTERS)
     )
 }
@@ -67,6 +67,8 @@ fn no_signal_cause(metrics: &Metrics) -> String {
     let truncated = 100.0 * metrics.truncated;
     if metrics.groups_with_signal > 0.0 {
         "`loss.mask_truncated` takes out every answer that has an advantage: raise `rollout.max_tokens`".into()
+    } else if metrics.reward.is_none() {
+        "Every answer is left out because a reward abstained: see `abstained/NAME` in metrics.jsonl".into()
     } else if metrics.groups_all_right >= 0.5 {
         "The model already solves these problems: use harder ones".into()
     } else if metrics.truncated >= 0.5 {
@@ -112,8 +114,10 @@ mod tests {
     #[test]
     fn truncation_is_blamed_only_where_it_costs_the_signal() {
         let cause = |groups_all_right, groups_with_signal| {
-            no_signal_cause(&Metrics { truncated: 1.0, groups_all_right, groups_with_signal, ..Metrics::default() })
+            let scored = Metrics { reward: Some(0.0), truncated: 1.0, ..Metrics::default() };
+            no_signal_cause(&Metrics { groups_all_right, groups_with_signal, ..scored })
         };
+        assert!(no_signal_cause(&Metrics { truncated: 1.0, ..Metrics::default() }).contains("abstained"));
         assert!(cause(1.0, 0.0).contains("already solves"));
         assert!(cause(0.0, 0.0).contains("100% of the answers were truncated"));
         assert!(cause(0.5, 0.5).contains("`loss.mask_truncated`"));

@@ -37,6 +37,10 @@ impl RunFolder {
         self.path.join("tensorboard")
     }
 
+    pub fn tracker(&self) -> PathBuf {
+        self.path.join("tracker")
+    }
+
     pub fn checkpoints(&self) -> PathBuf {
         self.path.join("checkpoints")
     }

@@ -1,4 +1,4 @@
-//! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`, and the first two again for TensorBoard.
+//! `metrics.jsonl`, `eval.jsonl` and `samples.jsonl`, and the first two again for TensorBoard and the tracker.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::RunFolder;
+use super::tracker::Tracker;
 use crate::data::Problem;
+use crate::inputs::Inputs;
 use crate::model::Tokenizer;
 use crate::sequence::Transcript;
 use crate::tensorboard;
@@ -24,48 +26,64 @@ pub struct Logs {
     evaluations: Log,
     samples: Log,
     events: tensorboard::Writer,
+    tracker: Tracker,
     /// Of the evaluations that this process makes.
     conditions: String,
 }
 
 impl Logs {
     /// Keeps the lines up to `last_step`, or none, so that a resumed run logs each step once.
-    pub fn open(folder: &RunFolder, last_step: Option<u64>, conditions: String) -> Result<Self> {
+    pub fn open(folder: &RunFolder, last_step: Option<u64>, conditions: String, tracker: Tracker) -> Result<Self> {
         let mut logs = Self {
             metrics: Log::open(folder.metrics(), last_step)?,
             evaluations: Log::open(folder.evaluations(), last_step)?,
             samples: Log::open(folder.samples(), last_step)?,
             events: tensorboard::Writer::start(&folder.tensorboard())?,
+            tracker,
             conditions,
         };
+        let mut lines: Vec<(&str, Value)> = Vec::new();
         for (section, path) in [(TRAIN_SECTION, folder.metrics()), (EVAL_SECTION, folder.evaluations())] {
-            whole_lines(&path).iter().try_for_each(|line: &Value| logs.events.record(section, line))?;
+            lines.extend(whole_lines(&path).into_iter().map(|line| (section, line)));
         }
+        // wandb drops a step that comes after a later one.
+        lines.sort_by_key(|(_, line)| line["step"].as_u64());
+        lines.iter().try_for_each(|(section, line)| logs.chart(section, line))?;
         Ok(logs)
+    }
+
+    fn chart(&mut self, section: &str, line: &Value) -> Result<()> {
+        self.tracker.record(section, line);
+        self.events.record(section, line)
     }
 
     pub fn write_metrics(&mut self, metrics: &Metrics) -> Result<()> {
         self.metrics.append([metrics])?;
-        self.events.record(TRAIN_SECTION, &serde_json::to_value(metrics)?)
+        self.chart(TRAIN_SECTION, &serde_json::to_value(metrics)?)
     }
 
     pub fn write_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
         let line = EvaluationLine { step, evaluation, conditions: &self.conditions };
         self.evaluations.append([&line])?;
-        self.events.record(EVAL_SECTION, &serde_json::to_value(line)?)
+        let line = serde_json::to_value(line)?;
+        self.chart(EVAL_SECTION, &line)
     }
 
     /// The step's first `count` answers or, for -1, all of them with what is needed to replay the step.
-    pub fn write_samples(&mut self, step: u64, batch: &Batch, problems: &[Problem], count: i64) -> Result<()> {
+    pub fn write_samples(&mut self, step: u64, batch: &Batch, inputs: &Inputs<'_>, count: i64) -> Result<()> {
+        let (problems, names) = (inputs.train_problems(), inputs.rewards.names());
         let lines = batch.all_groups().enumerate().flat_map(|(index, group)| {
             group.samples.iter().map(move |sample| SampleLine {
                 step,
                 group: index,
+                row: problems[group.problem].number,
                 prompt: &problems[group.problem].prompt,
                 completion: &sample.text,
                 answer: problems[group.problem].answer.as_deref(),
                 accepted: &problems[group.problem].accepted,
                 reward: sample.reward,
+                rewards: names.iter().cloned().zip(sample.scores.iter().map(|score| score.value.into())).collect(),
+                extra: sample.scores.iter().flat_map(|score| score.extra.clone()).collect(),
                 advantage: sample.advantage,
                 truncated: sample.answer.truncated,
                 replaced: index >= batch.groups.len(),
@@ -129,12 +147,16 @@ struct EvaluationLine<'a> {
 struct SampleLine<'a> {
     step: u64,
     group: usize,
+    row: usize,
     prompt: &'a str,
     completion: &'a str,
     answer: Option<&'a str>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     accepted: &'a [String],
-    reward: f64,
+    reward: Option<f64>,
+    rewards: Map<String, Value>,
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    extra: Map<String, Value>,
     advantage: f64,
     truncated: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]

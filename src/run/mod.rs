@@ -19,6 +19,7 @@ mod start;
 mod store;
 mod summary;
 mod superseded;
+mod tracker;
 
 pub use advice::{LARGE_GAP, gap_cure, pool_cure};
 pub use evaluations::are_alike;

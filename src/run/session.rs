@@ -116,8 +116,9 @@ impl Session<'_, '_> {
             self.logs.write_demonstrations(metrics.step, &rows, &set.model.tokenizer, recipe.log.samples)?;
             return Ok((None, metrics));
         }
+        set.rewards.begin_step(self.trainer.state.step + 1);
         let (batch, metrics) = self.trainer.step(&mut set, &self.progress)?;
-        self.logs.write_samples(metrics.step, &batch, set.problems, recipe.log.samples)?;
+        self.logs.write_samples(metrics.step, &batch, self.inputs, recipe.log.samples)?;
         Ok((Some(batch), metrics))
     }
 
@@ -143,6 +144,7 @@ impl Session<'_, '_> {
             return Ok(None);
         }
         let (Trainer { backend, interrupt, state, .. }, mut seconds) = (&mut self.trainer, 0.0);
+        self.inputs.rewards.begin_evaluation(state.step);
         let mut watch = self.progress.watch("eval", interrupt);
         let evaluation =
             timed(&mut seconds, || evaluate(&mut *backend.engine(), self.inputs.evaluation_set(), &mut watch))?;

@@ -17,6 +17,7 @@ use super::session::Session;
 use super::store::Store;
 use super::summary::Summary;
 use super::superseded::Superseded;
+use super::tracker::Tracker;
 use super::{RunFolder, Trained, Which};
 use crate::backend::{self, Device, DeviceChoice, MemoryPlan, Setup, StatePart, host};
 use crate::console;
@@ -96,8 +97,14 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     inputs.rewards.stop_on(&launch.interrupt);
     claim_folder(&lock, &record, recipe, &inputs.model.files, step)?;
 
+    let tracker = Tracker::start(recipe, folder, step > 0);
     let session = Session {
-        logs: Logs::open(folder, (step > 0).then_some(step), evaluations::conditions(recipe, &record.origin)?)?,
+        logs: Logs::open(
+            folder,
+            (step > 0).then_some(step),
+            evaluations::conditions(recipe, &record.origin)?,
+            tracker,
+        )?,
         saver: Saver::new(
             &lock,
             inputs.setup().trained_layout(),

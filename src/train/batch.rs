@@ -1,19 +1,30 @@
 //! What a step collected: its scored answers.
 
+use crate::reward::Score;
 use crate::rollout::{Answer, Decoding};
 
 #[derive(Clone, Debug)]
 pub struct Sample {
     pub answer: Answer,
     pub text: String,
-    /// Each reward's value, unweighted.
-    pub rewards: Vec<f64>,
-    /// Their weighted sum.
-    pub reward: f64,
+    /// One for each reward.
+    pub scores: Vec<Score>,
+    /// Their weighted sum. `None` leaves the answer out of its group, and of the loss.
+    pub reward: Option<f64>,
     pub advantage: f64,
 }
 
 impl Sample {
+    /// Not yet scored.
+    pub fn new(answer: Answer, text: String) -> Self {
+        Self { answer, text, scores: Vec::new(), reward: None, advantage: 0.0 }
+    }
+
+    /// With one reward, of this value.
+    pub fn worth(answer: Answer, reward: f64) -> Self {
+        Self { scores: vec![reward.into()], reward: Some(reward), ..Self::new(answer, String::new()) }
+    }
+
     /// The tokens that the model sampled.
     pub fn tokens(&self) -> usize {
         self.answer.sequence.sampled_tokens()
@@ -25,17 +36,37 @@ impl Sample {
 pub struct Group {
     /// The problem's index in its task.
     pub problem: usize,
+    /// The part of the data that the problem belongs to.
+    pub source: Option<String>,
     pub prompt: Vec<u32>,
     pub samples: Vec<Sample>,
 }
 
 impl Group {
-    pub fn has_signal(&self) -> bool {
-        self.samples.iter().any(|sample| sample.reward != self.samples[0].reward)
+    /// Sets each sample's reward from its scores. A reward that abstains for the whole group adds nothing. One that
+    /// abstains for only some answers leaves those out, as their sums could not be compared with the others'.
+    pub fn add_up(&mut self, weights: &[f64]) {
+        let takes_part = |&reward: &usize| self.values(reward).next().is_some();
+        let rewards: Vec<usize> = (0..weights.len()).filter(takes_part).collect();
+        for sample in &mut self.samples {
+            let terms = rewards.iter().map(|&reward| Some(sample.scores[reward].value? * weights[reward]));
+            sample.reward = if rewards.is_empty() { None } else { terms.sum() };
+        }
     }
 
+    pub fn has_signal(&self) -> bool {
+        let mut rewards = self.rewards();
+        rewards.next().is_some_and(|first| rewards.any(|reward| reward != first))
+    }
+
+    /// Of the answers that are not left out.
     pub fn rewards(&self) -> impl Iterator<Item = f64> + Clone {
-        self.samples.iter().map(|sample| sample.reward)
+        self.samples.iter().filter_map(|sample| sample.reward)
+    }
+
+    /// One reward's unweighted values, where it did not abstain.
+    pub fn values(&self, reward: usize) -> impl Iterator<Item = f64> + Clone {
+        self.samples.iter().filter_map(move |sample| sample.scores.get(reward)?.value)
     }
 }
 
@@ -77,21 +108,38 @@ pub mod tests {
 
     /// Answer `n` has `n + 1` tokens.
     pub fn group(rewards: &[f64]) -> Group {
-        let sample = |(index, &reward): (usize, &f64)| Sample {
-            answer: Answer { sequence: Sequence::of(&vec![7; index + 1]), truncated: false },
-            text: String::new(),
-            rewards: vec![reward],
-            reward,
-            advantage: 0.0,
+        let sample = |(index, &reward): (usize, &f64)| {
+            Sample::worth(Answer { sequence: Sequence::of(&vec![7; index + 1]), truncated: false }, reward)
         };
-        Group { problem: 0, prompt: vec![1, 2, 3], samples: rewards.iter().enumerate().map(sample).collect() }
+        Group {
+            problem: 0,
+            source: None,
+            prompt: vec![1, 2, 3],
+            samples: rewards.iter().enumerate().map(sample).collect(),
+        }
+    }
+
+    #[test]
+    fn an_abstention_leaves_an_answer_out_unless_the_whole_group_has_one() {
+        let added_up = |values: [[Option<f64>; 2]; 3]| {
+            let mut group = group(&[0.0; 3]);
+            for (sample, values) in group.samples.iter_mut().zip(values) {
+                sample.scores = values.map(|value| Score { value, ..Score::default() }).into();
+            }
+            group.add_up(&[1.0, 0.5]);
+            (group.samples.iter().map(|sample| sample.reward).collect::<Vec<_>>(), group.has_signal())
+        };
+        let (one, two, three) = (Some(1.0), Some(2.0), Some(3.0));
+        assert_eq!(added_up([[one, None], [two, None], [one, None]]), (vec![one, two, one], true));
+        assert_eq!(added_up([[one, None], [two, two], [two, two]]), (vec![None, three, three], false));
+        assert_eq!(added_up([[None; 2]; 3]), (vec![None; 3], false));
     }
 
     #[test]
     fn refill_replaces_only_groups_without_signal() {
         let mut batch = Batch { groups: vec![group(&[1.0, 1.0]), group(&[1.0, 0.0])], ..Batch::default() };
         batch.add(vec![group(&[0.0, 2.0])]);
-        let rewards: Vec<_> = batch.all_samples().map(|sample| sample.reward).collect();
+        let rewards: Vec<_> = batch.all_groups().flat_map(Group::rewards).collect();
         assert_eq!((rewards, batch.replaced.len()), (vec![0.0, 2.0, 1.0, 0.0, 1.0, 1.0], 1));
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::batch::Sample;
-use super::metrics::each_reward;
+use super::metrics::{each_reward, each_source};
 use super::statistics::{mean, share};
 use super::task::{Draw, ProblemSet, Task, Watch};
 use crate::backend::Engine;
@@ -17,9 +17,11 @@ pub struct Evaluation {
     pub problems: usize,
     /// A share of the answers.
     pub truncated: f64,
-    /// Empty where `accuracy` is the only reward.
+    /// Empty where `accuracy` says it all.
     #[serde(flatten)]
     each_reward: Map<String, Value>,
+    #[serde(flatten)]
+    each_source: Map<String, Value>,
 }
 
 pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Watch<'_>) -> Result<Evaluation> {
@@ -29,12 +31,13 @@ pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Wa
     ensure!(logprobs.all(|logprob| logprob.is_finite()), "cannot evaluate: the model's logits are not finite");
     let groups = set.score(&draws, rollout.groups)?;
     let samples: Vec<&Sample> = groups.iter().flat_map(|group| &group.samples).collect();
-    let names = set.reward_names();
+    let is_plain = |sample: &&Sample| matches!(&*sample.scores, [only] if only.is_plain());
     Ok(Evaluation {
-        accuracy: mean(samples.iter().map(|sample| sample.rewards[0])).unwrap_or_default(),
+        accuracy: mean(samples.iter().filter_map(|sample| sample.scores[0].value)).unwrap_or_default(),
         problems: samples.len(),
         truncated: share(samples.iter().map(|sample| sample.answer.truncated)).unwrap_or_default(),
-        each_reward: if names.len() > 1 { each_reward(&names, &samples) } else { Map::new() },
+        each_reward: if samples.iter().all(is_plain) { Map::new() } else { each_reward(&set.reward_names(), &samples) },
+        each_source: each_source(&groups, |sample| sample.scores[0].value),
     })
 }
 
@@ -72,7 +75,7 @@ mod tests {
         let (model, recipe) = (Model::open(folder.path()).unwrap(), Recipe::default());
         let problems = [Problem { prompt_ids: vec![5, 6], ..Problem::default() }];
         let reward = RewardSettings { kind: RewardKind::Regex, pattern: Some("b".into()), ..RewardSettings::default() };
-        let mut rewards = Rewards::start(&[reward], 16, folder.path()).unwrap();
+        let mut rewards = Rewards::start(&Recipe { reward: vec![reward], ..Recipe::default() }).unwrap();
         let mut evaluate_with = |logprob| {
             let set = ProblemSet {
                 recipe: &recipe,

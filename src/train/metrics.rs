@@ -1,5 +1,6 @@
 //! What a step measures: one line of `metrics.jsonl`. `None` is written as `null`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -15,9 +16,11 @@ pub struct Metrics {
     pub step: u64,
     /// Seconds since 1970.
     pub timestamp: Option<f64>,
-    pub reward: f64,
+    pub reward: Option<f64>,
     #[serde(flatten)]
     pub each_reward: Map<String, Value>,
+    #[serde(flatten)]
+    pub each_source: Map<String, Value>,
     pub response_tokens: f64,
     pub truncated: f64,
     pub groups_all_right: f64,
@@ -51,12 +54,13 @@ impl Metrics {
         let samples = |value: fn(&Sample) -> f64| mean(batch.all_samples().map(value)).unwrap_or_default();
         let groups = |test: fn(&Group) -> bool| share(batch.all_groups().map(test)).unwrap_or_default();
         Self {
-            reward: samples(|sample| sample.reward),
+            reward: mean(batch.all_groups().flat_map(Group::rewards)),
             each_reward: each_reward(reward_names, &batch.all_samples().collect::<Vec<_>>()),
+            each_source: each_source(batch.all_groups(), |sample| sample.reward),
             response_tokens: samples(|sample| sample.tokens() as f64),
             truncated: samples(|sample| sample.answer.truncated.into()),
-            groups_all_right: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] >= 1.0)),
-            groups_all_wrong: groups(|group| group.samples.iter().all(|sample| sample.rewards[0] <= 0.0)),
+            groups_all_right: groups(|group| group.values(0).reduce(f64::min).is_some_and(|least| least >= 1.0)),
+            groups_all_wrong: groups(|group| group.values(0).reduce(f64::max).is_some_and(|most| most <= 0.0)),
             groups_with_signal: groups(Group::has_signal),
             clip_fraction: per_token(updates, |update| Some(update.totals.clipped as f64)),
             logprob_gap: per_token(updates, |update| Some(update.totals.gap)),
@@ -94,8 +98,48 @@ fn per_token(updates: &[Update], sum: fn(&Update) -> Option<f64>) -> Option<f64>
     mean(trained.filter_map(|update| Some(sum(update)? / update.totals.tokens as f64)))
 }
 
-/// Each reward's unweighted mean, as `reward/NAME`.
+/// Each reward's unweighted mean as `reward/NAME`, the means of its other numbers, and its abstentions.
 pub fn each_reward(names: &[String], samples: &[&Sample]) -> Map<String, Value> {
-    let average = |index: usize| mean(samples.iter().map(|sample| sample.rewards[index]));
-    names.iter().enumerate().map(|(index, name)| (format!("reward/{name}"), average(index).into())).collect()
+    let mut metrics = Map::new();
+    for (index, name) in names.iter().enumerate() {
+        let scores = || samples.iter().map(|sample| &sample.scores[index]);
+        metrics.insert(format!("reward/{name}"), mean(scores().filter_map(|score| score.value)).into());
+        for key in scores().flat_map(|score| score.numbers.keys()).collect::<BTreeSet<_>>() {
+            let numbers = scores().filter_map(|score| score.numbers.get(key).copied());
+            metrics.insert(format!("reward/{name}/{key}"), mean(numbers).into());
+        }
+        metrics.insert(format!("abstained/{name}"), scores().filter(|score| score.value.is_none()).count().into());
+    }
+    metrics
+}
+
+/// The mean of `value` over each source's answers, as `source/NAME`.
+pub fn each_source<'a>(
+    groups: impl IntoIterator<Item = &'a Group>,
+    value: impl Fn(&Sample) -> Option<f64>,
+) -> Map<String, Value> {
+    let mut sources: BTreeMap<&str, Vec<f64>> = BTreeMap::new();
+    for group in groups {
+        if let Some(source) = &group.source {
+            sources.entry(source).or_default().extend(group.samples.iter().filter_map(&value));
+        }
+    }
+    sources.into_iter().map(|(name, values)| (format!("source/{name}"), mean(values.into_iter()).into())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::train::batch::tests::group;
+
+    #[test]
+    fn each_source_has_the_mean_of_its_own_answers() {
+        let from = |source: &str, rewards: &[f64]| Group { source: Some(source.into()), ..group(rewards) };
+        let mut groups = [from("sums", &[1.0, 0.0]), from("code", &[9.0]), from("sums", &[2.0]), group(&[7.0])];
+        groups[1].samples[0].reward = None;
+        let found = each_source(&groups, |sample| sample.reward);
+        assert_eq!(Value::from(found), json!({"source/code": null, "source/sums": 1.0}));
+    }
 }

@@ -11,8 +11,8 @@ use crate::data::{self, Problem};
 use crate::model::Model;
 use crate::random::Stream;
 use crate::recipe::Recipe;
-use crate::reward::{Attempt, Rewards};
-use crate::rollout::{self, Answer, Options, Request, Rollout, StopStrings};
+use crate::reward::{Attempt, Attempts, Rewards};
+use crate::rollout::{self, Answer, Finished, Options, Request, Rollout, StopStrings};
 
 /// A problem to answer once for each seed.
 pub struct Draw {
@@ -27,7 +27,7 @@ pub trait Task {
     /// The problem of a run's prompt number `position`.
     fn problem_at(&self, position: u64) -> usize;
 
-    fn roll_out(&self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout>;
+    fn roll_out(&mut self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout>;
 
     fn score(&mut self, draws: &[Draw], answers: Vec<Vec<Answer>>) -> Result<Vec<Group>>;
 
@@ -59,7 +59,7 @@ impl Task for ProblemSet<'_> {
         data::problem_at(Stream::Order.seed(self.recipe.seed), self.problems, weights, position)
     }
 
-    fn roll_out(&self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
+    fn roll_out(&mut self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
         let request = |draw: &Draw| Request {
             prompt: &self.problems[draw.problem].prompt_ids,
             seeds: draw.seeds.clone(),
@@ -71,7 +71,17 @@ impl Task for ProblemSet<'_> {
             stop_ids: &self.model.stop_ids,
             stop_text: StopStrings::new(&self.model.tokenizer, &self.recipe.rollout.stop),
         };
-        rollout::generate(engine, &draws.iter().map(request).collect::<Vec<_>>(), &options, watch)
+        let requests: Vec<_> = draws.iter().map(request).collect();
+        let mut start_scoring = |Finished { request, answers }: &Finished| {
+            if !self.rewards.can_start_early() {
+                return Ok(());
+            }
+            let decoded = |answer: &Answer| Ok(attempt(answer, completion(self.model, &answer.sequence.tokens)?));
+            let answers = answers.iter().map(decoded).collect::<Result<_>>()?;
+            let problem = self.problems[draws[*request].problem].clone();
+            self.rewards.start_early(*request, Attempts { problem, answers })
+        };
+        rollout::generate_each(engine, &requests, &options, watch, &mut start_scoring)
     }
 
     fn score(&mut self, draws: &[Draw], answers: Vec<Vec<Answer>>) -> Result<Vec<Group>> {
@@ -79,26 +89,21 @@ impl Task for ProblemSet<'_> {
         let unscored = |(draw, answers): (&Draw, Vec<Answer>)| {
             let samples = answers.into_iter().map(|answer| {
                 let text = completion(model, &answer.sequence.tokens)?;
-                Ok(Sample { answer, text, rewards: Vec::new(), reward: 0.0, advantage: 0.0 })
+                Ok(Sample::new(answer, text))
             });
-            let prompt = problems[draw.problem].prompt_ids.clone();
-            Ok(Group { problem: draw.problem, prompt, samples: samples.collect::<Result<_>>()? })
+            let (source, prompt) = (problems[draw.problem].source.clone(), problems[draw.problem].prompt_ids.clone());
+            Ok(Group { problem: draw.problem, source, prompt, samples: samples.collect::<Result<_>>()? })
         };
         let mut groups: Vec<Group> = draws.par_iter().zip(answers).map(unscored).collect::<Result<_>>()?;
 
-        let attempts = groups.iter().flat_map(|group| {
-            group.samples.iter().map(|sample| Attempt {
-                problem: &problems[group.problem],
-                completion: &sample.text,
-                tokens: sample.tokens(),
-                truncated: sample.answer.truncated,
-            })
-        });
-        let values = self.rewards.score(&attempts.collect::<Vec<_>>()).context(RewardFailed)?;
-        let weights = self.rewards.weights();
-        for (index, sample) in groups.iter_mut().flat_map(|group| &mut group.samples).enumerate() {
-            sample.rewards = values.iter().map(|reward| reward[index]).collect();
-            sample.reward = sample.rewards.iter().zip(weights.iter()).map(|(value, weight)| value * weight).sum();
+        let attempts = |group: &Group| Attempts {
+            problem: problems[group.problem].clone(),
+            answers: group.samples.iter().map(|sample| attempt(&sample.answer, sample.text.clone())).collect(),
+        };
+        let scores = self.rewards.score(groups.iter().map(attempts).collect()).context(RewardFailed)?;
+        for (group, scores) in groups.iter_mut().zip(scores) {
+            group.samples.iter_mut().zip(scores).for_each(|(sample, scores)| sample.scores = scores);
+            group.add_up(self.rewards.weights());
         }
         Ok(groups)
     }
@@ -108,8 +113,77 @@ impl Task for ProblemSet<'_> {
     }
 }
 
+fn attempt(Answer { sequence, truncated, .. }: &Answer, completion: String) -> Attempt {
+    let ids = sequence.sampled.iter().flat_map(|span| &sequence.tokens[span.clone()]).copied().collect();
+    Attempt { completion, ids, truncated: *truncated, ..Attempt::default() }
+}
+
 /// An answer's text, without its stop token.
 fn completion(model: &Model, tokens: &[u32]) -> Result<String> {
     let stopped = tokens.last().is_some_and(|last| model.stop_ids.contains(last));
     model.tokenizer.decode(&tokens[..tokens.len() - usize::from(stopped)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::{Append, Burst, Capacity, Row, Sampled};
+    use crate::model::{ChatOptions, Message};
+    use crate::tiny_model::{TinyModel, add_special_tokens};
+
+    /// Says these tokens, whatever it is asked.
+    struct Scripted(Vec<u32>);
+
+    impl Engine for Scripted {
+        fn capacity(&self) -> Capacity {
+            Capacity { pages: 1000, batch: 1, append_tokens: 1000 }
+        }
+
+        fn append(&mut self, _: &[Append<'_>]) -> Result<()> {
+            Ok(())
+        }
+
+        fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
+            let mut turns = self.0[rows[0].sampled..].split_inclusive(|token| stop_ids.contains(token));
+            let tokens = turns.next().unwrap().iter().take(rows[0].steps);
+            Ok(Burst {
+                rows: vec![tokens.map(|&token| Sampled { token, logprob: -1.0 }).collect()],
+                ..Burst::default()
+            })
+        }
+    }
+
+    /// The math reward of `reply`, where 5 is right and the chat template starts the reply with `opening`.
+    fn reward_of(opening: &str, reply: &str) -> Option<f64> {
+        let folder = tempfile::tempdir().unwrap();
+        let turns = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}";
+        let chat_template = Some(format!("{turns}{{% if add_generation_prompt %}}{opening}{{% endif %}}"));
+        TinyModel { chat_template, ..TinyModel::qwen2().byte_level() }.write(folder.path());
+        add_special_tokens(folder.path(), &["<|im_end|>", "<think>", "</think>"]);
+        let (model, recipe) = (Model::open(folder.path()).unwrap(), Recipe::default());
+
+        let messages = [Message::new("user", "2+3")];
+        let prompt = model.tokenizer.render_chat(&messages, ChatOptions::prompt(&[], None)).unwrap();
+        let prompt_ids = model.tokenizer.encode(&prompt, false).unwrap();
+        let problems = &[Problem { prompt, prompt_ids, answer: Some("5".into()), ..Problem::default() }];
+        let rewards = &mut Rewards::start(&recipe).unwrap();
+        let mut set = ProblemSet { recipe: &recipe, model: &model, problems, rewards, sampling: Sampling::GREEDY };
+
+        let mut engine = Scripted(model.tokenizer.encode(reply, false).unwrap());
+        let draws = [Draw { problem: 0, seeds: vec![0] }];
+        let rollout = set.roll_out(&mut engine, &draws, &mut |_| Ok(())).unwrap();
+        set.score(&draws, rollout.groups).unwrap()[0].samples[0].reward
+    }
+
+    #[test]
+    fn an_answer_is_scored_up_to_the_end_of_its_turn() {
+        assert_eq!(reward_of("", "5<|im_end|>7</s>"), Some(1.0));
+        assert_eq!(reward_of("", "7<|im_end|> 5</s>"), Some(0.0));
+    }
+
+    #[test]
+    fn a_special_token_can_close_the_think_block_that_the_template_opened() {
+        assert_eq!(reward_of("<think>", "It may be 7.</think>5<|im_end|>"), Some(1.0));
+        assert_eq!(reward_of("<think>", "It may be 5<|im_end|>"), Some(0.0));
+    }
 }

@@ -83,7 +83,7 @@ impl Task for Replay {
         (position % self.prompts.len() as u64) as usize
     }
 
-    fn roll_out(&self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
+    fn roll_out(&mut self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
         let request = |draw: &Draw| Request {
             prompt: &self.prompts[draw.problem],
             seeds: draw.seeds.clone(),
@@ -95,10 +95,10 @@ impl Task for Replay {
     }
 
     fn score(&mut self, draws: &[Draw], answers: Vec<Vec<Answer>>) -> Result<Vec<Group>> {
-        let sample =
-            |(answer, &reward)| Sample { answer, text: String::new(), rewards: vec![reward], reward, advantage: 0.0 };
+        let sample = |(answer, &reward)| Sample::worth(answer, reward);
         let group = |(draw, answers): (&Draw, Vec<Answer>)| Group {
             problem: draw.problem,
+            source: None,
             prompt: self.prompts[draw.problem].clone(),
             samples: answers.into_iter().zip(&self.trace.groups[draw.problem].rewards).map(sample).collect(),
         };

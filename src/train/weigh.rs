@@ -23,7 +23,7 @@ fn assign_advantages(groups: &mut [Group], scale: Scale) {
             Scale::None => 1.0,
         };
         for sample in &mut group.samples {
-            sample.advantage = (sample.reward - baseline) / spread;
+            sample.advantage = sample.reward.map_or(0.0, |reward| (reward - baseline) / spread);
         }
     }
 }
@@ -31,7 +31,7 @@ fn assign_advantages(groups: &mut [Group], scale: Scale) {
 fn minibatch<'a>(groups: &'a [Group], recipe: &Recipe) -> Minibatch<'a> {
     let (settings, max_tokens) = (&recipe.loss, recipe.rollout.max_tokens);
     let samples = || groups.iter().flat_map(|group| &group.samples);
-    let counts = |sample: &&Sample| !(settings.mask_truncated && sample.answer.truncated);
+    let counts = |sample: &&Sample| sample.reward.is_some() && !(settings.mask_truncated && sample.answer.truncated);
     let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0 || recipe.teacher.is_some();
     let (answers, tokens) = (samples().count(), samples().filter(counts).map(Sample::tokens).sum());
 
@@ -83,6 +83,18 @@ mod tests {
         for (scale, wanted) in [(Scale::Group, 0.5_f64.sqrt()), (Scale::Batch, 1.0), (Scale::None, 0.5)] {
             let found = advantages(&groups, scale);
             assert!((found[0] - wanted).abs() < 1e-5 && found[1] == -found[0], "{scale:?}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn an_answer_that_is_left_out_has_no_gradient_and_moves_no_advantage() {
+        for scale in [Scale::Group, Scale::Batch] {
+            let mut groups = [group(&[1.0, 0.0, 9.0])];
+            groups[0].samples[2].reward = None;
+            let settings = LossSettings { kl: 0.1, scale: Some(scale), ..LossSettings::default() };
+            let minibatch = &weigh(&mut groups, &with(settings))[0];
+            let found: Vec<_> = minibatch.prompts[0].sequences.iter().map(|answer| answer.advantages[0]).collect();
+            assert_eq!((found, minibatch.tokens), (advantages(&[&[1.0, 0.0]], scale), 1 + 2));
         }
     }
 
