@@ -8,14 +8,14 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 Post = Callable[[str, dict[str, Any]], Any]
 
 
 @contextlib.contextmanager
-def serve(model: pathlib.Path, slots: int = 1) -> Iterator[Post]:
+def serve(model: pathlib.Path, slots: int = 1, flags: Sequence[str] = ()) -> Iterator[Post]:
     """Yields a function that posts JSON to a route."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -29,7 +29,7 @@ def serve(model: pathlib.Path, slots: int = 1) -> Iterator[Post]:
             return json.load(response)
 
     command = ["llama-server", "--model", str(model), "--host", "127.0.0.1", "--port", str(port), "--jinja"]
-    command += ["--parallel", str(slots), "--ctx-size", str(1024 * slots)]
+    command += ["--parallel", str(slots), "--ctx-size", str(1024 * slots), *flags]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(command, stdout=log, stderr=log) as server,

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 
-use crate::backend::{KvFormat, Sampling, Setup, TeacherSetup};
+use crate::backend::{KvFormat, Sampling, Setup};
 use crate::console;
 use crate::data::{self, Dataset, Loader, Problem, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
-use crate::model::Model;
-use crate::open::{self, Opened, Opener};
+use crate::model::{Formats, Model, WeightSource};
+use crate::open::{Opened, Request};
+use crate::quant::Quantization;
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Attempts, Rewards, Score};
 use crate::teacher::Teacher;
@@ -28,6 +29,8 @@ pub enum Splits {
 pub struct Inputs<'r> {
     recipe: &'r Recipe,
     pub model: Model,
+    /// Those of a quantized GGUF.
+    stored_formats: Option<Formats>,
     /// The hub's commit, for a model from there.
     pub revision: Option<String>,
     pub teacher: Option<Teacher>,
@@ -43,15 +46,15 @@ impl<'r> Inputs<'r> {
 
     /// A `model` that is given stands in for the recipe's.
     pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
-        Self::load_by(open::model, recipe, splits, model)
+        Self::load_by(Request::default(), recipe, splits, model)
     }
 
     /// For a plan alone.
     pub fn load_without_weights(recipe: &'r Recipe) -> Result<Self> {
-        Self::load_by(open::model_without_weights, recipe, Splits::Both, None)
+        Self::load_by(Request { without_weights: true, ..Request::default() }, recipe, Splits::Both, None)
     }
 
-    fn load_by(open_model: Opener, recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
+    fn load_by(request: Request<'_>, recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
         } else if (splits == Splits::Both || recipe.data.holdout.is_some()) && !recipe.data.has_train() {
@@ -60,13 +63,14 @@ impl<'r> Inputs<'r> {
             return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
         }
         let mut rewards = Rewards::start(recipe)?;
+        let is_named = model.is_none();
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
-            None => open_model(&recipe.model.name)?,
+            None => Request { tokenizer: recipe.model.tokenizer.as_deref(), ..request }.open(&recipe.model.name)?,
         };
 
         let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
-        let teacher = teacher.map(|settings| Teacher::open(settings, &model, open_model)).transpose()?;
+        let teacher = teacher.map(|settings| Teacher::open(settings, &model, request)).transpose()?;
 
         let (train, eval) = load_data(recipe, &model, splits, false)?;
         let mut warnings = Vec::new();
@@ -78,7 +82,9 @@ impl<'r> Inputs<'r> {
         warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
         warnings.iter().for_each(console::warn);
         rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
-        let mut inputs = Self { recipe, model, revision, teacher, train, eval, rewards };
+        // A model that is given may only be the base of the weights that are loaded.
+        let stored_formats = model.stored_formats().filter(|_| is_named);
+        let mut inputs = Self { recipe, model, stored_formats, revision, teacher, train, eval, rewards };
         inputs.try_rewards(MADE_UP_ANSWER)?;
         Ok(inputs)
     }
@@ -124,9 +130,12 @@ impl<'r> Inputs<'r> {
     /// For a recipe that names the same models and data.
     pub fn setup_for(&self, recipe: &Recipe) -> Setup {
         let mut setup = recipe.setup(&self.model.config, self.longest_prompt());
+        let only_evaluates = self.train.is_none() && setup.weights == Formats::NATIVE;
+        if let Some(formats) = self.stored_formats.clone().filter(|_| recipe.lora.is_some() || only_evaluates) {
+            setup = setup.with_frozen_weights(formats);
+        }
         let teacher = self.teacher.as_ref().zip(recipe.teacher.as_ref());
-        setup.teacher = teacher
-            .map(|(teacher, settings)| TeacherSetup { weights: settings.weights.into(), ..teacher.setup.clone() });
+        setup.teacher = teacher.map(|(teacher, settings)| teacher.setup(settings, &self.model));
         if let Some(sft) = &recipe.sft {
             setup.workload = setup
                 .workload
@@ -149,7 +158,13 @@ impl<'r> Inputs<'r> {
                 "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
             ));
         }
-        if self.recipe.matched() {
+        if self.stored_formats.is_some() && self.recipe.lora.is_some() {
+            if self.recipe.engine_format() != Quantization::NATIVE {
+                warnings.push(
+                    "`lora.base` and `rollout.weights` have no effect: the GGUF's own blocks are the base".into(),
+                );
+            }
+        } else if self.recipe.matched() {
             warnings.extend(gguf::rounding_note(config, rollout.weights));
         }
         let key_bias = self.model.largest_key_bias();

@@ -1,19 +1,16 @@
 //! Opens a model by the name that a recipe or a command gives it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use crate::error::bad_input;
 use crate::model::{ADAPTER_CONFIG, Model, PeftFolder};
 use crate::run::{RunFolder, Trained};
-use crate::{console, hub};
+use crate::{console, gguf, hub};
 
 /// Far above real use: it ends a circle.
 const MOST_BASES: usize = 16;
-
-/// `model`, or `model_without_weights`.
-pub type Opener = fn(&str) -> Result<Opened>;
 
 pub struct Opened {
     pub model: Model,
@@ -21,14 +18,9 @@ pub struct Opened {
     pub revision: Option<String>,
 }
 
-/// `name` is a model's, a run's or an adapter's folder, or a hub id with an optional `@REVISION`.
+/// `name` is a model's, a run's or an adapter's folder, a GGUF, or a hub id with an optional `@REVISION`.
 pub fn model(name: &str) -> Result<Opened> {
     Request::default().open(name)
-}
-
-/// Only its config and tokenizer, which is enough to plan a run.
-pub fn model_without_weights(name: &str) -> Result<Opened> {
-    Request { without_weights: true, ..Request::default() }.open(name)
 }
 
 /// How a model is opened. An adapter or a run passes this on to its base.
@@ -36,6 +28,9 @@ pub fn model_without_weights(name: &str) -> Result<Opened> {
 pub struct Request<'a> {
     /// A folder whose config and tokenizer stand in for the model's own.
     pub files: Option<&'a Path>,
+    /// `model.tokenizer`: a folder or a hub id.
+    pub tokenizer: Option<&'a str>,
+    /// Only the config and the tokenizer, which is enough to plan a run.
     pub without_weights: bool,
     /// How many models build on this one.
     pub depth: usize,
@@ -48,13 +43,33 @@ impl Request<'_> {
         }
         let (folder, base_commit) = hub::split_commit(name);
         let folder = Path::new(folder);
-        if RunFolder::at(folder).holds_run() {
-            self.run(RunFolder::at(folder))
+        let mut opened = if RunFolder::at(folder).holds_run() {
+            self.run(RunFolder::at(folder))?
         } else if is_adapter(folder) {
-            self.adapter(folder, base_commit)
+            self.adapter(folder, base_commit)?
+        } else if gguf::is_gguf(folder) || (gguf::has_gguf_ending(folder) && !folder.is_dir()) {
+            return self.gguf(name);
         } else {
-            self.whole_model(name)
+            self.whole_model(name)?
+        };
+        if let Some(tokenizer) = self.tokenizer_folder()? {
+            opened.model.take_tokenizer(&tokenizer)?;
         }
+        Ok(opened)
+    }
+
+    fn tokenizer_folder(self) -> Result<Option<PathBuf>> {
+        let fetched = self.tokenizer.map(hub::model_folder_without_weights).transpose().context("`model.tokenizer`")?;
+        Ok(fetched.map(|fetched| fetched.path))
+    }
+
+    fn gguf(self, name: &str) -> Result<Opened> {
+        let hub::Fetched { path, revision } = hub::model_file(name, gguf::part_names, !self.without_weights)?;
+        let model = match self.files {
+            Some(files) => Model::open_parts(files, &path)?,
+            None => gguf::open(&path, self.tokenizer_folder()?.as_deref())?,
+        };
+        Ok(Opened { model, revision })
     }
 
     fn whole_model(self, name: &str) -> Result<Opened> {

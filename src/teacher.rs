@@ -5,12 +5,12 @@ use anyhow::{Context, Result};
 use crate::backend::TeacherSetup;
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::model::Model;
-use crate::open::{Opened, Opener};
+use crate::model::{Formats, Model, WeightSource};
+use crate::open::{Opened, Request};
+use crate::quant::Quantization;
 use crate::recipe::TeacherSettings;
 
 pub struct Teacher {
-    pub setup: TeacherSetup,
     /// `None` for the student's own starting weights.
     model: Option<Model>,
     /// The hub's commit, for a model from there.
@@ -18,17 +18,23 @@ pub struct Teacher {
 }
 
 impl Teacher {
-    pub fn open(settings: &TeacherSettings, student: &Model, open_model: Opener) -> Result<Self> {
-        let setup = |model: &Model| TeacherSetup { config: model.config.clone(), weights: settings.weights.into() };
+    pub fn open(settings: &TeacherSettings, student: &Model, request: Request<'_>) -> Result<Self> {
         if settings.name == TeacherSettings::SELF {
-            return Ok(Self { setup: setup(student), model: None, revision: None });
+            return Ok(Self { model: None, revision: None });
         }
         let open = || -> Result<Self> {
-            let Opened { model, revision } = open_model(&settings.name)?;
+            let Opened { model, revision } = request.open(&settings.name)?;
             require_same_vocabulary(&model, student)?;
-            Ok(Self { setup: setup(&model), model: Some(model), revision })
+            Ok(Self { model: Some(model), revision })
         };
         open().with_context(|| format!("the teacher {}", settings.name))
+    }
+
+    pub fn setup(&self, settings: &TeacherSettings, student: &Model) -> TeacherSetup {
+        let model = self.model(student);
+        let stored = model.stored_formats().filter(|_| settings.weights == Quantization::NATIVE);
+        let weights = stored.unwrap_or_else(|| Formats::new(settings.weights, &model.config));
+        TeacherSetup { config: model.config.clone(), weights }
     }
 
     pub fn model<'a>(&'a self, student: &'a Model) -> &'a Model {

@@ -137,6 +137,16 @@ impl Setup {
         self.training.and_then(|training| training.lora)
     }
 
+    /// With the model held once, in `weights`, and any adapter beside it.
+    pub fn with_frozen_weights(self, weights: Formats) -> Self {
+        let training = self.training.map(|training| Training {
+            matched: false,
+            lora: training.lora.map(|lora| Lora { merged: false, ..lora }),
+            ..training
+        });
+        Self { weights, training, ..self }
+    }
+
     /// The teacher as a model of its own, which is not trained. An evaluation has none.
     pub fn of_teacher(&self) -> Option<Self> {
         let TeacherSetup { config, weights } = self.training.and(self.teacher.clone())?;

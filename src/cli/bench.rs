@@ -11,7 +11,7 @@ use super::Overrides;
 use crate::backend::{Setup, TeacherSetup};
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
-use crate::model::{Config, RandomWeights};
+use crate::model::{Config, Formats, RandomWeights};
 use crate::progress::Progress;
 use crate::recipe::{Recipe, Source, TeacherSettings};
 use crate::train::{State, Trace, Trainer, start_adapter};
@@ -46,7 +46,7 @@ impl Bench {
         recipe.warnings().iter().for_each(console::warn);
         let device = backend::open(recipe.device)?;
         let setup_of = |changed: &Recipe| {
-            let teacher = changed.teacher.as_ref().map(|teacher| teacher.weights.into());
+            let teacher = changed.teacher.as_ref().map(|teacher| Formats::new(teacher.weights, &config));
             let teacher = teacher.map(|weights| TeacherSetup { config: config.clone(), weights });
             // No change of the recipe shortens the trace's answers.
             let workload = recipe.setup(&config, trace.longest_prompt()).workload;

@@ -43,7 +43,7 @@ impl Eval {
             console::note(format!("Evaluating step {}", trained.step));
             if let Some(base) = &self.base {
                 trained.set_base(base)?;
-            } else if trained.has_lost_base() && Path::new(&recipe.model.name).is_dir() {
+            } else if trained.has_lost_base() && Path::new(&recipe.model.name).exists() {
                 // A project that moved took its recipe and its model along. The weights' hash tells if this is it.
                 trained.set_base(&recipe.model.name)?;
             }

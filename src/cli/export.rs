@@ -12,7 +12,7 @@ use crate::files::is_taken;
 use crate::gguf;
 use crate::model::{Layout, Model, ModelFiles, StoredType, WeightSource};
 use crate::open;
-use crate::quant::Format;
+use crate::quant::{Format, Quantization};
 use crate::recipe::Recipe;
 use crate::run::{Finite, RunFolder, Trained, Which};
 
@@ -22,13 +22,14 @@ Examples:
   grpo export runs/sums --to sums.gguf --quant q4_k
   grpo export runs/sums --to best-model --step best --dtype f32
   grpo export runs/lora --to my-adapter --adapter
+  grpo export runs/lora --to my-adapter.gguf --adapter
   grpo export some-model --to some-model.gguf --quant q8_k";
 
 /// Write a checkpoint or a model as a Hugging Face folder, or as GGUF
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Export {
-    /// The folder of a run, a model or an adapter
+    /// The folder of a run, a model or an adapter; or a GGUF
     run: PathBuf,
     /// The folder to write, or a file whose name ends in .gguf
     #[arg(long, value_name = "PATH")]
@@ -39,10 +40,11 @@ pub struct Export {
     /// The type of unquantized tensors [default: the run's model.precision; f32 for an adapter]
     #[arg(long, ignore_case = true)]
     dtype: Option<Dtype>,
-    /// The format of a GGUF's matrices [default: the run's rollout.weights; native with --dtype]
-    #[arg(long, value_name = "FORMAT", ignore_case = true)]
-    quant: Option<Format>,
-    /// Write a LoRA run's adapter alone, for peft
+    /// The format of a GGUF's matrices: native, q8_k, q6_k to q2_k, q5_k_m, q4_k_m or q3_k_m [default: the run's
+    /// rollout.weights; native with --dtype]
+    #[arg(long, value_name = "FORMAT")]
+    quant: Option<Quantization>,
+    /// Write a LoRA run's adapter alone: a folder for peft, or a GGUF for llama.cpp's --lora
     #[arg(long)]
     adapter: bool,
     /// Where a LoRA run's starting model is, if it has moved
@@ -73,7 +75,7 @@ impl Export {
         let folder = RunFolder::at(&self.run);
         let written = if folder.holds_run() {
             self.export_run(folder)?
-        } else if self.run.join("config.json").exists() || open::is_adapter(&self.run) {
+        } else if self.run.join("config.json").exists() || open::is_adapter(&self.run) || gguf::is_gguf(&self.run) {
             self.export_model()?
         } else {
             return Err(bad_input!(
@@ -91,31 +93,43 @@ impl Export {
             trained.set_base(base)?;
         }
         self.check_destination()?;
-        let format = self.format_for(&trained.recipe);
-        if self.adapter {
-            trained.save_adapter(&self.to, self.dtype.map_or(StoredType::F32, StoredType::from))?;
+        let adapter_type = self.dtype.map_or(StoredType::F32, StoredType::from);
+        if self.adapter && self.is_gguf() {
+            trained.save_gguf_adapter(&self.to, adapter_type)?;
+        } else if self.adapter {
+            trained.save_adapter(&self.to, adapter_type)?;
         } else {
             let model = trained.open_model()?;
+            let format = self.format_for(&trained.recipe, &model);
             self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
+        }
+        if self.adapter && trained.recipe.matched() {
+            console::warn(format!(
+                "this run trained its adapter merged in and then rounded to {0}. Beside its base it is another model: \
+                 to deploy the trained one, export a GGUF with --quant {0}",
+                trained.recipe.rollout.weights
+            ));
         }
         Ok(format!("step {}", trained.step))
     }
 
     /// Warns where the export is not the model that was trained.
-    fn format_for(&self, recipe: &Recipe) -> Format {
+    fn format_for(&self, recipe: &Recipe, start: &Model) -> Quantization {
+        let has_quantized_base =
+            recipe.lora.is_some_and(|lora| lora.base != Quantization::NATIVE || start.stored_formats().is_some());
         // A quantized base with its adapter merged in lies on no coarser grid.
-        let trained = if recipe.quantized_base().is_some() { Format::Q8K } else { recipe.rollout.weights };
+        let trained = if has_quantized_base { Format::Q8K.into() } else { recipe.rollout.weights };
         let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();
-        let format = self.quant.unwrap_or(if keeps_the_runs_format { trained } else { Format::Native });
-        if recipe.matched() && format != trained {
+        let format = self.quant.unwrap_or(if keeps_the_runs_format { trained } else { Quantization::NATIVE });
+        if recipe.matched() && !has_quantized_base && format != trained {
             console::warn(format!(
                 "this run trained the model as it runs in {trained}, and in {format} it is another model. To deploy \
                  the trained one, export a GGUF with --quant {trained}"
             ));
-        } else if recipe.quantized_base().is_some() && format.bits() < trained.bits() {
+        } else if has_quantized_base && format.bits() < trained.bits() {
             console::warn(format!(
-                "{format} rounds most of the adapter away. To deploy the trained model at this size, export the \
-                 starting model with --quant, and this run with --adapter"
+                "{format} rounds most of the adapter away. To deploy the trained model at this size, export \
+                 this run with --adapter, and serve that beside its quantized base"
             ));
         }
         format
@@ -129,12 +143,18 @@ impl Export {
         self.check_destination()?;
         let model = open::model(&self.run.to_string_lossy())?.model;
         let stored_type = model.tensor(&Layout::model(&model.config).tensors[0])?.dtype;
-        self.write(&model, &model, self.quant.unwrap_or(Format::Native), stored_type)?;
+        self.write(&model, &model, self.quant.unwrap_or(Quantization::NATIVE), stored_type)?;
         Ok(shown.to_string())
     }
 
-    fn write(&self, model: &Model, weights: &dyn WeightSource, format: Format, default_type: StoredType) -> Result<()> {
-        if self.dtype.is_some() && format != Format::Native {
+    fn write(
+        &self,
+        model: &Model,
+        weights: &dyn WeightSource,
+        format: Quantization,
+        default_type: StoredType,
+    ) -> Result<()> {
+        if self.dtype.is_some() && format != Quantization::NATIVE {
             console::warn(format!("--dtype has no effect with --quant {format}"));
         }
         let dtype = self.dtype.map_or(default_type, StoredType::from);
@@ -157,8 +177,8 @@ impl Export {
 
     fn check_file(&self) -> Result<()> {
         let to = self.to.display();
-        if self.adapter {
-            Err(bad_input!("--adapter writes a folder for peft; without it, {to} gets the merged model"))
+        if self.adapter && self.quant.is_some_and(|format| format != Quantization::NATIVE) {
+            Err(bad_input!("an adapter is not quantized: leave out --quant, or take --dtype f16"))
         } else if is_taken(&self.to) {
             Err(bad_input!("{to} already exists: remove it, or choose another --to"))
         } else {
@@ -170,7 +190,7 @@ impl Export {
     /// The folder might hold the only copy of another model, or of this run's starting weights.
     fn check_folder(&self) -> Result<()> {
         let to = self.to.display();
-        if self.quant.is_some_and(|format| format != Format::Native) {
+        if self.quant.is_some_and(|format| format != Quantization::NATIVE) {
             return Err(bad_input!("--quant needs a --to that ends in .gguf, not {to}"));
         }
         if self.to.is_file() {

@@ -1,5 +1,7 @@
 //! A model's shape and tensors under llama.cpp's names and conventions.
 
+use std::borrow::Cow;
+
 use super::header::{Header, Value};
 use crate::model::{Config, Family, LayerSpec, Rotary, TensorKind, TensorSpec};
 
@@ -63,9 +65,24 @@ impl Architecture {
         }
     }
 
+    fn moves_rows_of(self, spec: &TensorSpec) -> bool {
+        self.rotates_neighbours && matches!(spec.kind, TensorKind::Query | TensorKind::Key)
+    }
+
+    /// The inverse of `order_rows`.
+    pub fn restore_rows<'a>(self, config: &Config, spec: &TensorSpec, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        if !self.moves_rows_of(spec) {
+            return bytes.into();
+        }
+        let rows: Vec<&[u8]> = bytes.chunks(bytes.len() / spec.shape[0]).collect();
+        let halves =
+            rows.chunks(config.heads().dim).flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
+        halves.copied().collect::<Vec<_>>().concat().into()
+    }
+
     /// Brings the rows of a query or key matrix into the order that RoPE pairs them in. Only whole rows move.
     pub fn order_rows(self, config: &Config, spec: &TensorSpec, bytes: Vec<u8>) -> Vec<u8> {
-        if !self.rotates_neighbours || !matches!(spec.kind, TensorKind::Query | TensorKind::Key) {
+        if !self.moves_rows_of(spec) {
             return bytes;
         }
         let rows: Vec<&[u8]> = bytes.chunks(bytes.len() / spec.shape[0]).collect();

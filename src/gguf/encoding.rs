@@ -3,11 +3,11 @@
 use half::f16;
 use rayon::prelude::*;
 
+use super::tensor_type::TensorType;
 use crate::model::{Stored, StoredType};
 use crate::quant::{self, Block, Format};
 
-/// Weights in a block of Q8_0, Q5_1 or Q4_1.
-const SHORT_BLOCK: usize = 32;
+const SHORT_BLOCK: usize = Format::SHORT_BLOCK;
 
 /// Every quantized encoding starts from the engine's blocks, so that the file is as near to the trained model as the
 /// type allows.
@@ -37,20 +37,15 @@ impl Encoding {
         matches!(self, Self::Plain(_) | Self::Blocks(_) | Self::ShortBlocks(Format::Q8K))
     }
 
-    pub fn ggml_type(self) -> GgmlType {
-        let (name, id, block, block_bytes) = match self {
-            Self::Plain(StoredType::F32) => ("F32", 0, 1, 4),
-            Self::Plain(StoredType::F16) | Self::Dequantized(_) => ("F16", 1, 1, 2),
-            Self::Plain(StoredType::Bf16) => ("BF16", 30, 1, 2),
-            Self::ShortBlocks(Format::Q4K) => ("Q4_1", 3, SHORT_BLOCK, 20),
-            Self::ShortBlocks(Format::Q5K) => ("Q5_1", 7, SHORT_BLOCK, 24),
-            Self::ShortBlocks(_) => ("Q8_0", 8, SHORT_BLOCK, 34),
-            Self::Blocks(format) => {
-                let rank = format.bits() - 2;
-                (["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"][rank], 10 + rank as u32, Format::BLOCK, format.block_bytes())
-            }
-        };
-        GgmlType { name, id, block, block_bytes }
+    pub fn tensor_type(self) -> TensorType {
+        match self {
+            Self::Plain(dtype) => TensorType::Plain(dtype),
+            Self::Dequantized(_) => TensorType::Plain(StoredType::F16),
+            Self::ShortBlocks(Format::Q4K) => TensorType::Blocks(Format::Q4_1),
+            Self::ShortBlocks(Format::Q5K) => TensorType::Blocks(Format::Q5_1),
+            Self::ShortBlocks(_) => TensorType::Blocks(Format::Q8_0),
+            Self::Blocks(format) => TensorType::Blocks(format),
+        }
     }
 
     pub fn encode(self, stored: Stored, offset: usize, columns: usize) -> Vec<u8> {
@@ -67,19 +62,6 @@ impl Encoding {
                 quant::dequantize(format, &blocks, columns).into_iter().flat_map(half_bytes).collect()
             }
         }
-    }
-}
-
-pub struct GgmlType {
-    pub name: &'static str,
-    pub id: u32,
-    block: usize,
-    block_bytes: usize,
-}
-
-impl GgmlType {
-    pub fn bytes(&self, elements: usize) -> usize {
-        elements / self.block * self.block_bytes
     }
 }
 

@@ -1,5 +1,7 @@
 //! The start of a GGUF file, version 3: its metadata and its list of tensors.
 
+use super::tensor_type::TensorType;
+
 /// Each tensor's data begins at a multiple of this.
 pub const ALIGNMENT: usize = 32;
 
@@ -67,14 +69,14 @@ impl Header {
     }
 
     /// The tensors' data must follow the header in this order, each padded to the alignment.
-    pub fn list_tensor(&mut self, name: &str, shape: &[usize], ggml_type: u32, bytes: usize) {
+    pub fn list_tensor(&mut self, name: &str, shape: &[usize], kind: TensorType) {
         self.tensor_count += 1;
         name.append_to(&mut self.tensors);
         (shape.len() as u32).append_to(&mut self.tensors);
         shape.iter().rev().for_each(|&length| (length as u64).append_to(&mut self.tensors));
-        ggml_type.append_to(&mut self.tensors);
+        kind.id().append_to(&mut self.tensors);
         (self.data_bytes as u64).append_to(&mut self.tensors);
-        self.data_bytes += bytes.next_multiple_of(ALIGNMENT);
+        self.data_bytes += kind.bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
     }
 
     pub fn into_bytes(self) -> Vec<u8> {

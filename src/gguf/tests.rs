@@ -36,7 +36,7 @@ impl Export {
 
     pub fn of_folder(folder: TempDir, format: Format) -> Result<Self> {
         let (model, to) = (Model::open(folder.path()).unwrap(), folder.path().join("model.gguf"));
-        let notes = write(&to, &model, &model, format, StoredType::Bf16)?;
+        let notes = write(&to, &model, &model, format.into(), StoredType::Bf16)?;
         Ok(Self { content: Content::read(&mut File::open(to).unwrap()).unwrap(), model, notes, folder })
     }
 
@@ -82,6 +82,23 @@ fn where_rows_divide_by_256_the_file_holds_the_engines_values() {
         assert_eq!(export.notes.len(), usize::from(format == Format::Q8K));
         assert!(export.notes.iter().all(|note| note.contains("Q8_0")));
     }
+}
+
+#[test]
+fn a_mix_holds_the_engines_values_in_each_tensors_own_type() {
+    let folder = TempDir::new().unwrap();
+    TinyModel::qwen3().byte_level().write(folder.path());
+    let (model, to) = (Model::open(folder.path()).unwrap(), folder.path().join("model.gguf"));
+    let mix = Quantization::Mix(Format::Q4K);
+    let notes = write(&to, &model, &model, mix, StoredType::Bf16).unwrap();
+    let export = Export { content: Content::read(&mut File::open(to).unwrap()).unwrap(), model, notes, folder };
+    let engine = crate::model::Rounded { source: &export.model, formats: Formats::new(mix, &export.model.config) };
+    for spec in &Layout::model(&export.model.config).tensors {
+        assert_eq!(export.tensor(&spec.kind.gguf_names(spec.layer)[0]).1, engine.tensor(spec).unwrap().to_f32());
+    }
+    let types = ["blk.0.attn_v", "blk.1.attn_v", "blk.1.attn_k"].map(|name| export.tensor(&format!("{name}.weight")).0);
+    assert_eq!(types, [GgmlDType::Q4K, GgmlDType::Q6K, GgmlDType::Q4K]);
+    assert_eq!(export.key("general.file_type").to_u32().unwrap(), 15);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::header::Header;
 use crate::model::{JsonFile, Model};
 
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Kind {
     Normal = 1,
     Unknown = 2,
     Control = 3,
@@ -35,7 +35,7 @@ enum Merge {
 }
 
 /// llama.cpp knows the ways to split text before merging by name alone.
-const SPLITTERS: [(&str, &[&str]); 5] = [
+pub const SPLITTERS: [(&str, &[&str]); 5] = [
     ("gpt-2", &["words"]),
     ("smollm", &["digits", "words"]),
     (

@@ -45,12 +45,37 @@ pub fn model_folder_without_weights(name: &str) -> Result<Fetched> {
     fetch_model(name, |repository| repository.for_a_part().fetch(Probe::File("config.json"), small_files))
 }
 
+/// `name` is a file, or `OWNER/NAME/FILE` with an optional `@REVISION` after the name. `parts_of` lists the files
+/// that belong with it.
+pub fn model_file(name: &str, parts_of: fn(&str) -> Vec<String>, may_download: bool) -> Result<Fetched> {
+    if Path::new(name).is_file() {
+        return Ok(Fetched { path: name.into(), revision: None });
+    }
+    let (repository, file) = Name::of_model_file(name).ok_or_else(|| {
+        bad_input!("there is no file {name}; one on the hub is named as in Qwen/Qwen3-0.6B-GGUF/Qwen3-0.6B-Q8_0.gguf")
+    })?;
+    let gather = |snapshot: &Snapshot| {
+        for part in parts_of(file) {
+            if !may_download && !snapshot.has_cached(&part) {
+                return Err(bad_input!(
+                    "{name} is not in the cache, and holds its config with its weights. To plan without them, name \
+                     the model that it was made from, and set `lora.base` to the file's format"
+                ));
+            }
+            snapshot.require(&part)?;
+        }
+        snapshot.require(file)
+    };
+    let (path, commit) = Repository::open(repository)?.fetch(Probe::File(file), gather)?;
+    Ok(Fetched { path, revision: Some(commit) })
+}
+
 fn fetch_model(name: &str, fetch: impl FnOnce(Repository) -> Result<(PathBuf, String)>) -> Result<Fetched> {
     if Path::new(name).is_dir() {
         return Ok(Fetched { path: name.into(), revision: None });
     }
     if Path::new(name).exists() {
-        return Err(bad_input!("the model {name} is a file; name the folder that holds config.json"));
+        return Err(bad_input!("the model {name} is a file; name the folder that holds config.json, or a GGUF"));
     }
     let name = Name::of_model(name)
         .ok_or_else(|| bad_input!("the model {name} is neither a folder nor a hub id such as Qwen/Qwen3-0.6B"))?;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::gguf::has_gguf_ending;
 use crate::model::ADAPTER_CONFIG;
 
 pub const DATASET_PREFIX: &str = "hf://datasets/";
@@ -30,12 +31,20 @@ impl Name {
 
     /// The data set, and the path in it, which may be empty.
     pub fn of_dataset(url: &str) -> Option<(Self, &str)> {
-        let rest = url.strip_prefix(DATASET_PREFIX)?.trim_end_matches('/');
+        Self::with_path(Kind::Dataset, url.strip_prefix(DATASET_PREFIX)?.trim_end_matches('/'))
+    }
+
+    /// The model, and one of its files.
+    pub fn of_model_file(text: &str) -> Option<(Self, &str)> {
+        Self::with_path(Kind::Model, text).filter(|(_, file)| !file.is_empty())
+    }
+
+    fn with_path(kind: Kind, rest: &str) -> Option<(Self, &str)> {
         // The hub's own revisions, such as refs/convert/parquet and refs/pr/1, hold two slashes.
         let is_hub_ref = rest.split('/').nth(1)?.ends_with("@refs");
         let slash = rest.match_indices('/').nth(if is_hub_ref { 3 } else { 1 });
         let (name, path) = slash.map_or((rest, ""), |(slash, _)| (&rest[..slash], &rest[slash + 1..]));
-        (path.is_empty() || stays_inside(path)).then_some((Self::parse(Kind::Dataset, name)?, path))
+        (path.is_empty() || stays_inside(path)).then_some((Self::parse(kind, name)?, path))
     }
 
     fn parse(kind: Kind, text: &str) -> Option<Self> {
@@ -74,6 +83,9 @@ pub fn at_commit(text: &str, commit: &str) -> String {
     if let Some((name, path)) = Name::of_dataset(text) {
         return format!("{DATASET_PREFIX}{}@{commit}/{path}", name.id).trim_end_matches('/').into();
     }
+    if let Some((name, file)) = Name::of_model_file(text).filter(|_| has_gguf_ending(Path::new(text))) {
+        return format!("{}@{commit}/{file}", name.id);
+    }
     Name::of_model(text).map_or(text.into(), |name| format!("{}@{commit}", name.id))
 }
 
@@ -84,9 +96,11 @@ pub fn split_commit(name: &str) -> (&str, Option<&str>) {
         .map_or((name, None), |(name, commit)| (name, Some(commit)))
 }
 
-/// `OWNER/NAME`, and the revision if the id has one.
+/// `OWNER/NAME`, and the revision if the id has one. A file's name keeps its revision.
 pub fn split_revision(id: &str) -> (&str, Option<&str>) {
-    id.split_once('@').map_or((id, None), |(id, revision)| (id, Some(revision)))
+    id.split_once('@')
+        .filter(|_| !has_gguf_ending(Path::new(id)))
+        .map_or((id, None), |(id, revision)| (id, Some(revision)))
 }
 
 pub fn stays_inside(path: &str) -> bool {

@@ -30,7 +30,7 @@ const CARRIED_FILES: [&str; 6] = [
     "processor_config.json",
 ];
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ModelFiles(BTreeMap<&'static str, Vec<u8>>);
 
 impl ModelFiles {

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::json::JsonFile;
 use super::overlay::{Overlaid, Overlay};
 use super::stops;
 use super::store::Store;
-use super::{Config, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
+use super::{Blocks, Config, Formats, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -23,6 +24,8 @@ pub struct Model {
     pub eos_ids: Vec<u32>,
     pub(super) store: Store,
     overlays: Vec<Box<dyn Overlay>>,
+    /// `folder`, if it was made from a GGUF.
+    _temporary: Option<TempDir>,
 }
 
 impl Model {
@@ -30,7 +33,7 @@ impl Model {
         Self::open_parts(folder, folder)
     }
 
-    /// The config and tokenizer in `folder`, with the `weights` of another folder, or of one safetensors file.
+    /// The config and tokenizer in `folder`, with the `weights` of another folder, or of one safetensors or GGUF file.
     pub fn open_parts(folder: &Path, weights: &Path) -> Result<Self> {
         Self::open_with(folder, |config| Store::open(weights, config))
     }
@@ -48,7 +51,17 @@ impl Model {
         let (store, tokenizer) = (store?, tokenizer?);
         let eos_ids = stops::eos_ids(folder, &tokenizer, config.vocab)?;
         let stop_ids = stops::with_end_of_turn(&eos_ids, &tokenizer);
-        Ok(Self { folder: folder.into(), files, config, tokenizer, stop_ids, eos_ids, store, overlays: Vec::new() })
+        Ok(Self {
+            folder: folder.into(),
+            files,
+            config,
+            tokenizer,
+            stop_ids,
+            eos_ids,
+            store,
+            overlays: Vec::new(),
+            _temporary: None,
+        })
     }
 
     /// Takes the tokenizer and the chat template in `folder` in place of its own.
@@ -59,6 +72,15 @@ impl Model {
         self.files.take_tokenizer(ModelFiles::read(folder)?);
         self.folder = folder.into();
         Ok(())
+    }
+
+    /// Removes `folder` when it is dropped.
+    pub fn keeping(self, folder: TempDir) -> Self {
+        Self { _temporary: Some(folder), ..self }
+    }
+
+    fn overlaid(&self) -> Overlaid<'_> {
+        Overlaid { model: self, overlays: &self.overlays }
     }
 
     pub fn add_overlay(&mut self, overlay: Box<dyn Overlay>) {
@@ -90,6 +112,14 @@ impl Model {
 
 impl WeightSource for Model {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        Overlaid { model: self, overlays: &self.overlays }.into_tensor(spec)
+        self.overlaid().into_tensor(spec)
+    }
+
+    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        self.overlaid().into_gguf().map_or(Ok(None), |weights| weights.blocks(spec))
+    }
+
+    fn stored_formats(&self) -> Option<Formats> {
+        self.overlaid().stored_formats()
     }
 }

@@ -6,20 +6,32 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::{Role, Stored, TensorSpec, WeightSource};
-use crate::quant::{self, Format};
+use super::mix::format_in_mix;
+use super::{Config, Layout, Role, Stored, TensorSpec, WeightSource};
+use crate::quant::{self, Format, Quantization};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Formats {
     /// That of the layers' matrices. The vocabulary's follows from it.
     Uniform(Format),
     /// By `TensorSpec::name`. A tensor that is not listed is native.
-    #[cfg_attr(not(test), expect(dead_code))]
     ByTensor(Arc<BTreeMap<String, Format>>),
 }
 
 impl Formats {
     pub const NATIVE: Self = Self::Uniform(Format::Native);
+
+    pub fn new(quantization: Quantization, config: &Config) -> Self {
+        match quantization {
+            Quantization::Uniform(format) => Self::Uniform(format),
+            Quantization::Mix(most) => Self::by_tensor(config, |spec| format_in_mix(most, config, spec)),
+        }
+    }
+
+    pub fn by_tensor(config: &Config, format_of: impl Fn(&TensorSpec) -> Format) -> Self {
+        let specs = Layout::model(config).tensors;
+        Self::ByTensor(Arc::new(specs.iter().map(|spec| (spec.name.clone(), format_of(spec))).collect()))
+    }
 
     pub fn of(&self, spec: &TensorSpec) -> Format {
         match (self, spec.role) {
@@ -81,8 +93,8 @@ pub struct Prequantized<'a> {
 
 #[cfg(test)]
 impl<'a> Prequantized<'a> {
-    pub fn new(source: &'a dyn WeightSource, config: &super::Config, formats: &[Format]) -> Self {
-        let names = super::Layout::model(config).tensors.into_iter().map(|tensor| tensor.name);
+    pub fn new(source: &'a dyn WeightSource, config: &Config, formats: &[Format]) -> Self {
+        let names = Layout::model(config).tensors.into_iter().map(|tensor| tensor.name);
         Self { source, formats: Formats::ByTensor(Arc::new(names.zip(formats.iter().copied().cycle()).collect())) }
     }
 }

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::{Model, Stored, TensorSpec, WeightSource};
+use super::{Blocks, Formats, Model, Stored, TensorSpec, WeightSource};
+use crate::gguf;
 
 pub trait Overlay: Send + Sync {
     /// The tensor of `spec`, made from those of `base`.
@@ -25,10 +26,23 @@ impl<'a> Overlaid<'a> {
             Some((outermost, overlays)) => outermost.tensor(&Self { overlays, ..self }, spec),
         }
     }
+
+    /// A GGUF's blocks are the weights only as long as nothing lies over them.
+    pub fn into_gguf(self) -> Option<&'a gguf::Weights> {
+        self.model.store.gguf().filter(|_| self.overlays.is_empty())
+    }
 }
 
 impl WeightSource for Overlaid<'_> {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
         Self { ..*self }.into_tensor(spec)
+    }
+
+    fn stored_formats(&self) -> Option<Formats> {
+        Self { ..*self }.into_gguf()?.formats()
+    }
+
+    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        Self { ..*self }.into_gguf().map_or(Ok(None), |weights| weights.blocks(spec))
     }
 }

@@ -137,10 +137,14 @@ impl Shards {
 
     /// A hash of every weight, whichever way they are split into files.
     pub fn hash(&self) -> u64 {
-        let pieces: Vec<&[u8]> = self.tensors.values().flat_map(|tensor| self.bytes(tensor).chunks(PIECE)).collect();
-        let hashes: Vec<[u8; 8]> = pieces.into_par_iter().map(|piece| xxh3_64(piece).to_le_bytes()).collect();
-        xxh3_64(hashes.as_flattened())
+        hash_of_tensors(self.tensors.values().map(|tensor| self.bytes(tensor)))
     }
+}
+
+pub fn hash_of_tensors<'a>(tensors: impl Iterator<Item = &'a [u8]>) -> u64 {
+    let pieces: Vec<&[u8]> = tensors.flat_map(|bytes| bytes.chunks(PIECE)).collect();
+    let hashes: Vec<[u8; 8]> = pieces.into_par_iter().map(|piece| xxh3_64(piece).to_le_bytes()).collect();
+    xxh3_64(hashes.as_flattened())
 }
 
 impl Listed {
@@ -172,7 +176,7 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     }
     if !folder.join(INDEX_FILE).exists() {
         return Err(bad_input!(
-            "{} has neither {SINGLE_FILE} nor {INDEX_FILE}; weights in .bin and .gguf files are not read",
+            "{} has neither {SINGLE_FILE} nor {INDEX_FILE}; .bin files are not read, and a GGUF is named by its own path",
             folder.display()
         ));
     }
@@ -180,7 +184,7 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files.values().collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name)).collect())
 }
 
-fn map_file(path: &Path) -> Result<(File, Mmap)> {
+pub fn map_file(path: &Path) -> Result<(File, Mmap)> {
     // SAFETY: the mapping is only read, and we replace weight files by renaming, never by writing into them.
     File::open(path)
         .and_then(|file| unsafe { Mmap::map(&file) }.map(|map| (file, map)))

@@ -6,7 +6,7 @@ use anyhow::Result;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::{Role, TensorSpec};
+use super::{Formats, Role, TensorSpec};
 use crate::quant::Format;
 use crate::random;
 
@@ -87,6 +87,11 @@ pub trait WeightSource {
     /// The same tensor's blocks, if it is stored quantized.
     fn blocks(&self, _spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
         Ok(None)
+    }
+
+    /// The formats of those blocks, if any tensor has them.
+    fn stored_formats(&self) -> Option<Formats> {
+        None
     }
 }
 

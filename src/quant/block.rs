@@ -99,6 +99,15 @@ fn half_at(bytes: &[u8], offset: usize) -> f32 {
     f16::from_le_bytes([bytes[offset], bytes[offset + 1]]).to_f32()
 }
 
+/// Whether all of a block's values are, which only its floating-point fields decide.
+pub fn is_finite(format: Format, block: &[u8]) -> bool {
+    let at = fields(format).scale_unit;
+    match format {
+        Format::Q8K => block.first_chunk().is_some_and(|&scale| f32::from_le_bytes(scale).is_finite()),
+        _ => half_at(block, at).is_finite() && (!format.has_min() || half_at(block, at + 2).is_finite()),
+    }
+}
+
 /// A short block is one group: an f16 scale, an f16 offset if the format has mins, and the codes.
 pub fn short_block_values(format: Format, bytes: &[u8]) -> [f32; Format::SHORT_BLOCK] {
     let mut codes = [0; Format::SHORT_BLOCK];

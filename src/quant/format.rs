@@ -1,46 +1,21 @@
 //! The formats that an engine can hold its weights in.
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Format {
     // The trainer's own 16-bit weights.
     #[default]
-    #[serde(rename = "native")]
     Native,
-    #[serde(rename = "q8_k")]
-    #[value(name = "q8_k")]
     Q8K,
-    #[serde(rename = "q6_k")]
-    #[value(name = "q6_k")]
     Q6K,
-    #[serde(rename = "q5_k")]
-    #[value(name = "q5_k")]
     Q5K,
-    #[serde(rename = "q4_k")]
-    #[value(name = "q4_k")]
     Q4K,
-    #[serde(rename = "q3_k")]
-    #[value(name = "q3_k")]
     Q3K,
-    #[serde(rename = "q2_k")]
-    #[value(name = "q2_k")]
     Q2K,
     // ggml's older formats, with short blocks. They are only ever read, from a GGUF.
-    #[serde(skip)]
-    #[value(skip)]
     Q8_0,
-    #[serde(skip)]
-    #[value(skip)]
     Q5_0,
-    #[serde(skip)]
-    #[value(skip)]
     Q5_1,
-    #[serde(skip)]
-    #[value(skip)]
     Q4_0,
-    #[serde(skip)]
-    #[value(skip)]
     Q4_1,
 }
 

@@ -2,14 +2,16 @@
 
 mod block;
 mod format;
+mod quantization;
 mod search;
 #[cfg(test)]
 pub mod tests;
 
 use rayon::prelude::*;
 
-pub use block::Block;
+pub use block::{Block, is_finite};
 pub use format::Format;
+pub use quantization::Quantization;
 
 /// Rows of `columns` values as ggml blocks, each row padded with zeros to whole blocks. `format` is a K-quant.
 pub fn quantize(format: Format, values: &[f32], columns: usize) -> Vec<u8> {

@@ -13,7 +13,8 @@ use crate::error::bad_input;
 use crate::reward::RewardSettings;
 
 /// The keys whose values may be paths.
-pub const PATHS: [&str; 5] = ["model.name", "teacher.name", "data.train", "data.eval", "reward_folder"];
+pub const PATHS: [&str; 6] =
+    ["model.name", "model.tokenizer", "teacher.name", "data.train", "data.eval", "reward_folder"];
 
 /// Every table's name and keys, the top level first.
 fn tables() -> [(&'static str, &'static [&'static str]); 14] {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{SftSettings, TeacherSettings};
 use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
-use crate::model::{Config, StoredType};
-use crate::quant::Format;
+use crate::model::{Config, Formats, StoredType};
+use crate::quant::Quantization;
 use crate::reward::RewardSettings;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,22 +72,22 @@ impl Recipe {
         self.lora.map(|lora| Lora {
             rank: lora.rank,
             alpha: lora.alpha.unwrap_or(2.0 * lora.rank as f64) as f32,
-            merged: lora.base == Format::Native,
+            merged: lora.base == Quantization::NATIVE,
         })
     }
 
-    pub fn quantized_base(&self) -> Option<Format> {
-        self.lora.map(|lora| lora.base).filter(|&base| base != Format::Native)
+    pub fn quantized_base(&self) -> Option<Quantization> {
+        self.lora.map(|lora| lora.base).filter(|&base| base != Quantization::NATIVE)
     }
 
-    pub fn engine_format(&self) -> Format {
+    pub fn engine_format(&self) -> Quantization {
         self.quantized_base().unwrap_or(self.rollout.weights)
     }
 
     /// Whether the learner runs on the engine's rounding of weights that it trains.
     pub fn matched(&self) -> bool {
         let rollout = &self.rollout;
-        let rounds_updates = rollout.weights != Format::Native && self.quantized_base().is_none();
+        let rounds_updates = rollout.weights != Quantization::NATIVE && self.quantized_base().is_none();
         rounds_updates && rollout.matched.unwrap_or(rollout.needs_matching())
     }
 
@@ -105,7 +105,7 @@ impl Recipe {
         Setup {
             config: config.clone(),
             precision: self.model.precision,
-            weights: self.engine_format().into(),
+            weights: Formats::new(self.engine_format(), config),
             kv: rollout.kv,
             max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
             training: Some(Training { matched: self.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
@@ -126,6 +126,7 @@ impl Recipe {
 #[serde(default)]
 pub struct ModelSettings {
     pub name: String,
+    pub tokenizer: Option<String>,
     pub precision: Precision,
 }
 
@@ -134,12 +135,12 @@ pub struct ModelSettings {
 pub struct LoraSettings {
     pub rank: usize,
     pub alpha: Option<f64>,
-    pub base: Format,
+    pub base: Quantization,
 }
 
 impl Default for LoraSettings {
     fn default() -> Self {
-        Self { rank: 16, alpha: None, base: Format::Native }
+        Self { rank: 16, alpha: None, base: Quantization::NATIVE }
     }
 }
 
@@ -151,7 +152,7 @@ pub struct RolloutSettings {
     pub max_tokens: usize,
     pub temperature: f64,
     pub stop: Vec<String>,
-    pub weights: Format,
+    pub weights: Quantization,
     pub matched: Option<bool>,
     pub kv: KvFormat,
     pub graphs: bool,
@@ -167,7 +168,7 @@ impl Default for RolloutSettings {
             max_tokens: 1024,
             temperature: 1.0,
             stop: Vec::new(),
-            weights: Format::Native,
+            weights: Quantization::NATIVE,
             matched: None,
             kv: KvFormat::Native,
             graphs: true,

@@ -110,7 +110,9 @@ fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
         }
         if CHOICES.iter().any(|choice| key.rsplit('.').next() == Some(choice)) {
             text.make_ascii_lowercase();
-        } else if is_path && let Some(path) = local_path(text, folder, key.ends_with(".name")) {
+        } else if is_path
+            && let Some(path) = local_path(text, folder, key.ends_with(".name") || key == "model.tokenizer")
+        {
             *text = path.into_os_string().into_string().map_err(|path| bad_input!("{path:?} is not UTF-8"))?;
         }
     }

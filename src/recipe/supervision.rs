@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Recipe;
 use super::validate::{count, not_negative};
 use crate::error::bad_input;
-use crate::quant::Format;
+use crate::quant::Quantization;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,13 +26,13 @@ impl Default for SftSettings {
 #[serde(default)]
 pub struct TeacherSettings {
     pub name: String,
-    pub weights: Format,
+    pub weights: Quantization,
     pub weight: f64,
 }
 
 impl Default for TeacherSettings {
     fn default() -> Self {
-        Self { name: String::new(), weights: Format::Native, weight: 1.0 }
+        Self { name: String::new(), weights: Quantization::NATIVE, weight: 1.0 }
     }
 }
 

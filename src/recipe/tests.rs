@@ -78,7 +78,7 @@ fn a_bad_value_names_its_key() {
 fn set_takes_toml_or_plain_text() {
     let recipe = with(&["data.system=Say x=1, or 2", "rollout.weights=Q4_K", "rollout.stop=['\\n', \"\\n\"]"]).unwrap();
     assert_eq!(recipe.data.system.unwrap(), "Say x=1, or 2");
-    assert_eq!((recipe.rollout.weights, recipe.rollout.stop), (Format::Q4K, vec!["\\n".into(), "\n".into()]));
+    assert_eq!((recipe.rollout.weights, recipe.rollout.stop), (Format::Q4K.into(), vec!["\\n".into(), "\n".into()]));
 
     let rewards = with(&["reward.weight=2", "reward.1.kind=regex", "reward.1.pattern=a+"]).unwrap().reward;
     assert_eq!((rewards.len(), rewards[0].weight, rewards[1].pattern.as_deref()), (2, 2.0, Some("a+")));

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{LossKind, Recipe};
 use crate::error::bad_input;
-use crate::quant::Format;
+use crate::quant::Quantization;
 
 /// Far above real use, and low enough that no product of two counts overflows.
 const LARGEST_COUNT: usize = 1 << 20;
@@ -109,11 +109,11 @@ impl Recipe {
         } else if loss.kind == LossKind::Cispo && loss.clip_low.is_some() {
             warnings.push("`loss.clip_low` has no effect: `cispo` caps the ratio only from above".into());
         }
-        if rollout.weights == Format::Native && rollout.matched == Some(true) {
+        if rollout.weights == Quantization::NATIVE && rollout.matched == Some(true) {
             warnings.push("`rollout.matched` has no effect: `native` weights are not quantized".into());
         }
         if let Some(base) = self.quantized_base() {
-            if ![Format::Native, base].contains(&rollout.weights) {
+            if ![Quantization::NATIVE, base].contains(&rollout.weights) {
                 warnings.push(format!("`rollout.weights` has no effect: the engine reads `lora.base`, in {base}"));
             }
         } else if rollout.needs_matching() && !self.matched() {

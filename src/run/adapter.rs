@@ -1,29 +1,41 @@
-//! A LoRA run's adapter, as a folder that `peft` and Ollama load.
+//! A LoRA run's adapter, as a folder that `peft` and Ollama load, or as a GGUF.
 
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::checkpoint::Tensors;
+use super::checkpoint::{Checkpoint, Tensors};
 use super::{Finite, RunFolder, Trained};
-use crate::backend::StatePart;
+use crate::backend::{Lora, StatePart};
 use crate::error::bad_input;
 use crate::files::{fill_folder, replace_file};
-use crate::hub;
 use crate::model::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Config, Layout, Naming, PEFT_PREFIX, Stored, StoredType, TensorSpec, WeightSource,
     write_safetensors,
 };
+use crate::{gguf, hub};
 
 impl Trained {
-    pub fn save_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {
+    /// Its settings, the checkpoint that holds it, and the model that it adapts.
+    fn adapter(&self) -> Result<(Lora, &Checkpoint, Config)> {
         let lora = self.recipe.lora().ok_or_else(|| bad_input!("--adapter needs a run with `[lora]`"))?;
         let checkpoint = self.checkpoint.as_ref().ok_or_else(|| {
             let model = self.folder.model();
             bad_input!("--adapter needs a checkpoint, which --step chooses: {} has it merged in", model.display())
         })?;
-        let model = Config::read(&self.config_folder()?.join("config.json"))?;
+        Ok((lora, checkpoint, Config::read(&self.config_folder()?.join("config.json"))?))
+    }
+
+    pub fn save_gguf_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {
+        let (lora, checkpoint, model) = self.adapter()?;
+        let layout = Layout::adapter(&model, lora.rank);
+        let factors = checkpoint.part(StatePart::Weights, &layout)?;
+        gguf::write_adapter(to, &model, lora, &Finite { weights: &factors, dtype }, dtype)
+    }
+
+    pub fn save_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {
+        let (lora, checkpoint, model) = self.adapter()?;
         let layout = Layout::adapter(&model, lora.rank);
         // Ollama reads `lora_alpha` as a whole number, so B takes up any fraction.
         let alpha = lora.alpha.ceil();

@@ -2,7 +2,7 @@
 
 use crate::backend::{KvFormat, Precision};
 use crate::console::ending;
-use crate::quant::Format;
+use crate::quant::Quantization;
 use crate::recipe::Recipe;
 use crate::train::{Batch, Metrics};
 
@@ -95,7 +95,7 @@ pub fn pool_cure(recipe: &Recipe) -> String {
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {
     let rollout = &recipe.rollout;
-    if rollout.weights != Format::Native && !recipe.matched() && recipe.quantized_base().is_none() {
+    if rollout.weights != Quantization::NATIVE && !recipe.matched() && recipe.quantized_base().is_none() {
         "`rollout.matched = true`, or give `rollout.weights` more bits"
     } else if rollout.kv == KvFormat::Int8 {
         "`rollout.kv = \"native\"`"

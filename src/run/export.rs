@@ -124,7 +124,7 @@ impl Trained {
             Some(checkpoint) => {
                 let config_folder = self.config_folder()?;
                 if self.needs_starting_weights(&Config::read(&config_folder.join("config.json"))?) {
-                    let request = Request { files: Some(&config_folder), depth: depth + 1, without_weights: false };
+                    let request = Request { files: Some(&config_folder), depth: depth + 1, ..Request::default() };
                     request.open(&self.base).with_context(|| self.needs_base())?.model
                 } else {
                     Model::open_parts(&config_folder, &checkpoint.file(StatePart::Weights))?
@@ -159,10 +159,10 @@ impl Trained {
         format!("the run needs its starting model, {} (if it has moved, give it with --base)", self.base)
     }
 
-    /// `name` is a folder or a hub id.
+    /// `name` is a path or a hub id.
     pub fn set_base(&mut self, name: &str) -> Result<()> {
-        let is_folder = Path::new(name).is_dir();
-        self.base = if is_folder { std::path::absolute(name)?.to_string_lossy().into() } else { name.into() };
+        let is_local = Path::new(name).exists();
+        self.base = if is_local { std::path::absolute(name)?.to_string_lossy().into() } else { name.into() };
         Ok(())
     }
 
@@ -199,7 +199,8 @@ impl Trained {
             return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(config))?));
         };
         let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(config, lora.rank))?;
-        let formats = self.recipe.quantized_base().map_or(Formats::NATIVE, Formats::from);
+        let asked = || self.recipe.quantized_base().map(|base| Formats::new(base, config));
+        let formats = base.stored_formats().or_else(asked).unwrap_or(Formats::NATIVE);
         // A GPU holds a native base in the run's 16-bit type, whatever its file's. The CPU holds it in f32.
         let base_type =
             if self.record.on_gpu && formats == Formats::NATIVE { self.recipe.stored_type() } else { StoredType::F32 };
@@ -230,6 +231,10 @@ impl WeightSource for &dyn WeightSource {
 
     fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
         (**self).blocks(spec)
+    }
+
+    fn stored_formats(&self) -> Option<Formats> {
+        (**self).stored_formats()
     }
 }
 

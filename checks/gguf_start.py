@@ -1,0 +1,134 @@
+"""Checks training from a file that llama.cpp quantized and split, and the adapter that llama.cpp then serves with it.
+
+  gguf_start.py GRPO_BINARY [--device cpu|cuda] [--models FOLDER] [CASE...]
+
+The case `mixes` compares the type of each tensor in our `_m` exports with `llama-quantize`'s choice.
+Needs what gguf_parity.py needs, the `gguf` package, and `llama-quantize` and `llama-gguf-split` on PATH.
+"""
+
+import argparse
+import json
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import gguf
+import huggingface_hub
+
+import families
+from gguf_parity import FAMILIES, QUANTIZED_LIMIT, QUESTIONS, SMOLLM2, SYSTEM, logprob, make_model
+from llama_server import serve
+
+# By case: a family of gguf_parity.py with random weights, or None for the real SmolLM2; and llama-quantize's type.
+CASES = {
+    "qwen3": ("qwen3", "Q4_K_M"),
+    "qwen2": ("qwen2", "Q5_0"),
+    "llama3": ("llama3", "Q3_K_M"),
+    "smollm3": ("smollm3", "Q4_0"),
+    "granite": ("granitemoehybrid", "Q5_1"),
+    "ministral3": ("ministral3", "Q4_1"),
+    "smollm2-135m": (None, "Q4_K_M"),
+}
+
+
+def run(*command: object) -> None:
+    done = subprocess.run([str(word) for word in command], capture_output=True, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr.decode(errors="replace"))
+
+
+def types(file: pathlib.Path) -> dict[str, str]:
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+
+
+def compare_mixes(grpo: str, source: str, folder: pathlib.Path) -> bool:
+    passed = True
+    for family, layers in (("qwen3", 18), ("llama3", 5)):
+        model = folder / family
+        make_model(model, FAMILIES[family] | {"num_hidden_layers": layers, "intermediate_size": 256}, source)
+        run(grpo, "export", model, "--to", model / "f16.gguf", "--dtype", "f16")
+        for mix in ("q3_k_m", "q4_k_m", "q5_k_m"):
+            run(grpo, "export", model, "--to", model / f"{mix}.gguf", "--quant", mix)
+            run("llama-quantize", model / "f16.gguf", model / "theirs.gguf", mix)
+            ours, theirs = types(model / f"{mix}.gguf"), types(model / "theirs.gguf")
+            print(f"{'ok' if ours == theirs else 'FAILED':6} {family} {mix}: {len(ours)} tensors", flush=True)
+            passed &= ours == theirs
+    return passed
+
+
+def mean_gap(samples: list[dict[str, Any]], model: pathlib.Path, *flags: str) -> float:
+    gaps = []
+    with serve(model, flags=flags) as post:
+        for sample in samples:
+            if post("tokenize", {"content": sample["prompt"], "add_special": True})["tokens"] != sample["prompt_ids"]:
+                raise SystemExit(f"llama.cpp tokenizes {sample['prompt']!r} in another way")
+            answer = sample["completion_ids"]
+            for index, ours in enumerate(sample["logprobs"]):
+                if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index])) is not None:
+                    gaps.append(abs(theirs - ours))
+    return statistics.mean(gaps)
+
+
+def run_case(options: argparse.Namespace, name: str, source: str, folder: pathlib.Path) -> bool:
+    family, kind = CASES[name]
+    if family:
+        make_model(folder / "model", FAMILIES[family], source)
+    run(options.grpo, "export", folder / "model" if family else source, "--to", folder / "f16.gguf", "--dtype", "f16")
+    run("llama-quantize", folder / "f16.gguf", folder / "whole.gguf", kind)
+    run("llama-gguf-split", "--split-max-tensors", "30", folder / "whole.gguf", folder / "base")
+    base = min(folder.glob("base-*.gguf"))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS))
+    (folder / "recipe.toml").write_text(
+        f"""steps = 2
+device = "{options.device}"
+model.name = "{base.name}"
+lora.rank = 8
+data = {{ train = "train.jsonl", system = {json.dumps(SYSTEM, ensure_ascii=False)} }}
+rollout = {{ prompts = 2, answers = 4, max_tokens = 24 }}
+reward = [{{ kind = "regex", pattern = "^.{{0,12}}s" }}]
+optimizer.lr = {1e-2 if family else 2e-3}
+checkpoint.every = 1
+log.samples = -1
+"""
+    )
+    run(options.grpo, "train", "--recipe", folder / "recipe.toml", "--out", folder / "run")
+    run(options.grpo, "export", folder / "run", "--step", "1", "--adapter", "--to", folder / "adapter.gguf")
+    samples = [json.loads(line) for line in (folder / "run/samples.jsonl").read_text().split("\n") if line]
+    samples = [sample for sample in samples if sample["step"] == 2]
+    gap, without = mean_gap(samples, base, "--lora", str(folder / "adapter.gguf")), mean_gap(samples, base)
+    # An adapter too small to matter would show nothing.
+    passed = gap <= QUANTIZED_LIMIT and without > 2 * gap
+    print(
+        f"{'ok' if passed else 'FAILED':6} {name} {kind}: gap {gap:.4f}, without the adapter {without:.4f}", flush=True
+    )
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("grpo")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(["mixes", *CASES]))
+    options = parser.parse_intermixed_args()
+    families.silence_transformers()
+    if options.models:
+        source = str(options.models.resolve() / SMOLLM2.split("/")[1])
+    else:
+        source = huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    passed = True
+    for name in options.cases or ["mixes", *CASES]:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = pathlib.Path(temporary)
+            if name == "mixes":
+                passed &= compare_mixes(options.grpo, source, folder)
+            else:
+                passed &= run_case(options, name, source, folder)
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
