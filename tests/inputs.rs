@@ -92,3 +92,36 @@ fn check_plans_for_an_absent_card_without_weights_and_its_advice_fits() {
     check("0", &[]).is_refused("a number of GiB above 0");
     project.grpo(&["check", "--self-test", "--set", "device=cpu"]).is_refused("no NVIDIA card");
 }
+
+#[test]
+fn rewards_see_the_prefill_in_front_of_each_completion() {
+    let project = with_math_reward();
+    let rewards = |run: &str, prefill: &str| {
+        project.write("train.jsonl", r#"{"question": "dad", "answer": 7}"#);
+        project.train(run, &["steps=1", "rollout.max_tokens=3", &format!("data.prefill='{prefill}'")]).succeeds();
+        let samples = project.json_lines(&format!("{run}/samples.jsonl"));
+        assert!(
+            samples.iter().all(|line| line["prompt"] == format!("<s> dad bab{prefill}") && line["prefill"] == prefill)
+        );
+        let rewards: String = samples.iter().map(|line| format!("{}\n", line["reward"].as_f64().unwrap())).collect();
+        assert_eq!(project.grpo(&["score", &format!("{run}/samples.jsonl")]).succeeds().stdout, rewards);
+        rewards
+    };
+    // The model has no 7 of its own.
+    assert!(rewards("answered", r" \boxed{7} ").contains('1'));
+    assert!(!rewards("thinking", r" <think> \boxed{7} ").contains('1'));
+}
+
+#[test]
+fn check_shows_each_source_and_what_a_row_teaches() {
+    let project = with_math_reward();
+    project.write("a.csv", "prompt,completion\ndad,fog 1\n");
+    project.write("b.jsonl", r#"{"question": "bob", "completion": "2"} {"question": "bud", "completion": "1"}"#);
+    let check =
+        ["check", "--recipe", "recipe.toml", "--set", "data.train=['a.csv', 'b.jsonl']", "--set", "sft.batch=2"];
+    let shown = project.grpo(&check).succeeds().stdout.clone();
+    assert!(
+        shown.contains("\n  a: 1\n  b: 2\n") && shown.contains("It learns the reply:\n<s> fog 1 </s>\n"),
+        "{shown}"
+    );
+}

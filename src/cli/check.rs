@@ -83,10 +83,14 @@ fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup
         let longest = dataset.problems.iter().map(|problem| problem.prompt_ids.len()).max().unwrap_or(0);
         let (count, too_long) = (dataset.problems.len(), dataset.too_long);
         show(format!("{key}: {count} problems, the longest prompt {longest} tokens; {too_long} left out as too long"))?;
+        dataset.by_source().iter().try_for_each(|(source, count)| show(format!("  {source}: {count}")))?;
     }
     if let Some(problem) = inputs.train_problems().first() {
         show(format!("The first prompt, {} tokens:\n{}", problem.prompt_ids.len(), problem.prompt))?;
         problem.answer.iter().try_for_each(|answer| show(format!("Its answer: {answer}")))?;
+        for reply in problem.replies() {
+            show(format!("It learns the reply:\n{}", inputs.model.tokenizer.decode_with_special_tokens(reply)?))?;
+        }
     }
     show_rewards(inputs)?;
     show(format!("Memory plan: {}", fit::plan(planner, recipe, |recipe| inputs.setup_for(recipe))?))

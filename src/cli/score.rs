@@ -14,7 +14,7 @@ use crate::reward::MathGrader;
 #[command(after_help = "Example:\n  echo '{\"completion\": \"So 3/4.\", \"answer\": 0.75}' > answers.jsonl\n  \
                   grpo score answers.jsonl")]
 pub struct Score {
-    /// JSON Lines of {"completion", "answer"}, optionally with "prompt" and "truncated" as in samples.jsonl
+    /// JSON Lines of {"completion", "answer"}, optionally with "prompt", "prefill" and "truncated" as in samples.jsonl
     file: PathBuf,
 }
 
@@ -38,7 +38,7 @@ fn is_right(row: &Cell) -> Result<bool, String> {
         Some(cell) => cell.as_text().ok_or_else(|| format!("`{name}` must be one string or number")),
         None => Err(format!("it has no `{name}`")),
     };
-    let completion = text("completion")?;
+    let completion = &format!("{}{}", text("prefill").unwrap_or_default(), text("completion")?);
     // `samples.jsonl` has a list of accepted answers under a key of its own, since its `answer` is always a string.
     let name =
         if row.field("accepted")?.is_some_and(|cell| matches!(cell, Cell::List(_))) { "accepted" } else { "answer" };

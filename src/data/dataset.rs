@@ -1,5 +1,7 @@
 //! A set of problems, and the hash by which a run knows it again.
 
+use std::collections::BTreeMap;
+
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -29,6 +31,15 @@ impl Dataset {
             hash += &format!("-{}", problems.partition_point(|problem| problem.entry < entry));
         }
         Self { problems, hash, revision: from.revisions.clone(), too_long: 0, warnings: Vec::new() }
+    }
+
+    /// How many problems each source has.
+    pub fn by_source(&self) -> BTreeMap<&str, usize> {
+        let mut counts = BTreeMap::new();
+        for source in self.problems.iter().filter_map(|problem| problem.source.as_deref()) {
+            *counts.entry(source).or_default() += 1;
+        }
+        counts
     }
 
     /// Leaves out the problems that accept several answers, if the rest have `wanted_hash`. Returns how many.

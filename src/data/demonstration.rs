@@ -56,6 +56,17 @@ impl<'run> Supervision<'run> {
         Ok(scripts)
     }
 
+    /// Whether some reply's reasoning is in none of the scripts.
+    pub fn loses_reasoning(&self, renderer: Renderer<'_>, conversation: &Conversation, first: usize) -> bool {
+        let Ok(scripts) = self.scripts(renderer, conversation, first) else { return false };
+        let mut thoughts =
+            conversation.messages[first..].iter().filter(|message| is_reply(message)).filter_map(|reply| {
+                let in_content = || reply.text().split_once("</think>")?.0.rsplit("<think>").next();
+                reply.reasoning_content.as_deref().or_else(in_content)
+            });
+        thoughts.any(|thought| !scripts.iter().any(|script| script.text.contains(thought.trim())))
+    }
+
     /// The text up to the last message's stop token, and where that message starts in it.
     fn turn(&self, renderer: Renderer<'_>, messages: &[Message], tools: &[Json]) -> Result<(String, usize), String> {
         let (reply, earlier) = messages.split_last().expect("a turn has a message");

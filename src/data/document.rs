@@ -17,15 +17,18 @@ pub fn rows<'json>(object: &'json RawValue, header_fit: HeaderFit<'_>) -> Result
     if let Some(rows) = from_split(&outer) {
         return Ok(Some(rows));
     }
-    let records: Option<Vec<_>> = outer.iter().map(|(_, value)| members(value)).collect();
-    if let Some(records) = records {
+    // Notes may stand beside the columns, but not one of the wanted fields.
+    let records: Members<'_> = outer.iter().filter(|(_, value)| value.get().starts_with('{')).cloned().collect();
+    if !records.is_empty() && (records.len() == outer.len() || (fit(&outer) > 0 && fit(&records) == fit(&outer))) {
+        let inner: Vec<_> = records.iter().filter_map(|(_, value)| members(value)).collect();
         let is_numbered = |members: &Members<'_>| members.iter().all(|(name, _)| name.parse::<i64>().is_ok());
-        if records.iter().all(is_numbered) || (fit(&outer) > 1 && have_one_index(&records)) {
-            return from_columns(&outer, &records).map(Some);
+        if inner.iter().all(is_numbered) || (fit(&records) > 1 && have_one_index(&inner)) {
+            return from_columns(&records, &inner).map(Some);
         }
         // `orient="index"`, or rows by their ids.
-        let are_rows = is_numbered(&outer) || (records.len() > 1 && fit(&outer) == 0 && fit(&records[0]) > 0);
-        return Ok(are_rows.then_some(records));
+        if is_numbered(&outer) || (inner.len() > 1 && fit(&outer) == 0 && fit(&inner[0]) > 0) {
+            return Ok(Some(inner));
+        }
     }
     if fit(&outer) > 0 {
         return Ok(from_lists(&outer));

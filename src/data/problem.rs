@@ -33,6 +33,12 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// The tokens of each reply of the demonstration.
+    pub fn replies(&self) -> impl Iterator<Item = &[u32]> {
+        let sequences = self.demonstration.iter().map(|transcript| &transcript.sequence);
+        sequences.flat_map(|sequence| sequence.sampled.iter().map(|span| &sequence.tokens[span.clone()]))
+    }
+
     /// The answers of which any one counts as right.
     pub fn references(&self) -> &[String] {
         if self.accepted.is_empty() { self.answer.as_slice() } else { &self.accepted }

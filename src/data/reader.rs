@@ -140,6 +140,8 @@ impl<'run> RowReader<'run> {
             return Err("the prompt has no tokens".to_owned());
         }
         let answer = answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned));
+        // A reply that has begun is the prefill.
+        conversation.messages.pop_if(|last| is_reply(last));
         let messages = if needs.row { conversation.messages } else { Vec::new() };
         let is_conversation = self.prompt.holds_messages(row);
         Ok(Some(Problem {
@@ -154,17 +156,21 @@ impl<'run> RowReader<'run> {
         }))
     }
 
-    fn to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
+    /// The row's conversation with its completion, and the number of the first message that may be learned.
+    fn lesson(&self, row: &Cell) -> Result<(Conversation, usize), String> {
         let mut conversation = self.conversation(row)?;
+        let Some(name) = self.completion_field else { return Ok((conversation, 0)) };
+        let cell = row.field(name)?.filter(|cell| !cell.is_blank());
+        let cell = cell.ok_or_else(|| format!("it has nothing in `{name}`"))?;
         // Beside a completion, the assistant's messages in the prompt are only context.
-        let mut first_learned = 0;
-        if let Some(name) = self.completion_field {
-            let cell = row.field(name)?.filter(|cell| !cell.is_blank());
-            let cell = cell.ok_or_else(|| format!("it has nothing in `{name}`"))?;
-            first_learned = conversation.messages.len();
-            conversation.messages.extend(messages::from_cell(&self.unpadded(cell), "assistant", "the completion")?);
-        }
-        let scripts = supervision.scripts(self.renderer(), &conversation, first_learned)?;
+        let first = conversation.messages.len();
+        conversation.messages.extend(messages::from_cell(&self.unpadded(cell), "assistant", "the completion")?);
+        Ok((conversation, first))
+    }
+
+    fn to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
+        let (conversation, first) = self.lesson(row)?;
+        let scripts = supervision.scripts(self.renderer(), &conversation, first)?;
         let mut demonstration = Vec::new();
         for script in &scripts {
             if script.text.len() / MAX_BYTES_PER_TOKEN > supervision.max_tokens {
@@ -182,7 +188,19 @@ impl<'run> RowReader<'run> {
 
     /// What in the settings or in this row has no effect on its prompt.
     pub fn warnings(&self, row: &Cell) -> Vec<String> {
-        self.conversation(row).map(|conversation| self.renderer().warnings(&conversation)).unwrap_or_default()
+        let Ok((conversation, first)) = self.lesson(row) else { return Vec::new() };
+        let mut warnings = self.renderer().warnings(&conversation);
+        if self
+            .supervision
+            .is_some_and(|supervision| supervision.loses_reasoning(self.renderer(), &conversation, first))
+        {
+            warnings.push(
+                "the chat template leaves the replies' reasoning out, so [sft] does not learn it. Write it into \
+                 `content` in a form that the template keeps"
+                    .to_owned(),
+            );
+        }
+        warnings
     }
 
     fn renderer(&self) -> Renderer<'run> {

@@ -137,6 +137,9 @@ pub fn python_list(cell: &str) -> Result<Option<Cell>, String> {
     if !rest.is_empty() && (has_strings || rest.starts_with(['\'', '"'])) {
         return Err("looks like a list, but not one of plain strings and numbers: save the data as JSON Lines".into());
     }
+    if !has_strings && rest.is_empty() && members.len() > 1 && !inside.contains(',') {
+        return Err("may be a NumPy array: write ['7', '8'] for accepted answers, or (7, 8) for one vector".into());
+    }
     Ok(has_strings.then_some(Cell::List(members)))
 }
 

@@ -103,7 +103,7 @@ impl Rewards {
     /// Sets those processes going on the group that will be at `place` in the next call of `score`. Never waits.
     pub fn start_early(&mut self, place: usize, group: Attempts) -> Result<()> {
         let Self { scorers, pools, round, .. } = self;
-        round.groups.insert(place, group);
+        round.groups.insert(place, group.with_prefill());
         scorers.iter_mut().try_for_each(|scorer| scorer.send_ready(round, place, pools))
     }
 
@@ -111,7 +111,8 @@ impl Rewards {
     pub fn score(&mut self, groups: Vec<Attempts>) -> Result<Vec<Vec<Vec<Score>>>> {
         let Self { scorers, pools, round, interrupt, .. } = self;
         let count = groups.len();
-        (round.groups, round.is_complete) = (groups.into_iter().enumerate().collect(), true);
+        (round.groups, round.is_complete) =
+            (groups.into_iter().map(Attempts::with_prefill).enumerate().collect(), true);
         for place in 0..count {
             scorers.iter_mut().try_for_each(|scorer| scorer.send_ready(round, place, pools))?;
         }

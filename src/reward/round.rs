@@ -23,6 +23,14 @@ pub struct Attempts {
     pub answers: Vec<Attempt>,
 }
 
+impl Attempts {
+    /// Rewards judge the whole reply, of which `data.prefill` wrote the start.
+    pub(super) fn with_prefill(mut self) -> Self {
+        self.answers.iter_mut().for_each(|answer| answer.completion.insert_str(0, &self.problem.prefill));
+        self
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Round {
     /// The step that is being trained, from 1, or the one that is being evaluated.

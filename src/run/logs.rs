@@ -14,7 +14,6 @@ use super::tracker::Tracker;
 use crate::data::Problem;
 use crate::inputs::Inputs;
 use crate::model::Tokenizer;
-use crate::sequence::Transcript;
 use crate::tensorboard;
 use crate::train::{Batch, Evaluation, Metrics};
 
@@ -78,6 +77,7 @@ impl Logs {
                 group: index,
                 row: problems[group.problem].number,
                 prompt: &problems[group.problem].prompt,
+                prefill: &problems[group.problem].prefill,
                 completion: &sample.text,
                 answer: problems[group.problem].answer.as_deref(),
                 accepted: &problems[group.problem].accepted,
@@ -106,9 +106,7 @@ impl Logs {
         count: i64,
     ) -> Result<()> {
         let line = |problem: &&Problem| {
-            let replies = problem.demonstration.iter().flat_map(|Transcript { sequence, .. }| {
-                sequence.sampled.iter().map(|span| tokenizer.decode(&sequence.tokens[span.clone()]))
-            });
+            let replies = problem.replies().map(|reply| tokenizer.decode(reply));
             let completion = replies.collect::<Result<Vec<_>>>()?.join("\n");
             let mut line = json!({ "step": step, "prompt": problem.prompt, "completion": completion });
             if count < 0 {
@@ -149,6 +147,8 @@ struct SampleLine<'a> {
     group: usize,
     row: usize,
     prompt: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    prefill: &'a str,
     completion: &'a str,
     answer: Option<&'a str>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]

@@ -167,3 +167,17 @@ fn calls_in_parquet_keep_only_their_own_arguments() {
     let wanted = r#"[{"name": "g", "parameters": {"y": "text"}}]<s>user:Q</s>;<s>assistant:«{"name": "g", "arguments": {"y": "b"}}</s>»"#;
     assert_eq!(reader.marked(&dataset.problems[1]), [wanted]);
 }
+
+#[test]
+fn reasoning_that_the_template_drops_earns_a_warning() {
+    let warnings = |template: &str, reply: Value| {
+        let row = json!({"prompt": "Q", "completion": [reply]});
+        Reader::new(template).load(&[row], Split::Train).unwrap().warnings.concat()
+    };
+    let in_content = json!({"role": "assistant", "content": "<think>Hm</think>A"});
+    assert_eq!(warnings(CHAT, in_content.clone()), "");
+    assert!(warnings(&CHAT.replace("m.content", "m.content.split('</think>')[-1]"), in_content).contains("reasoning"));
+    assert!(
+        warnings(CHAT, json!({"role": "assistant", "content": "A", "reasoning_content": "Hm"})).contains("reasoning")
+    );
+}

@@ -42,7 +42,7 @@ fn one_object_around_all_the_rows_loads() {
     let rows = [json!({"question": first, "answer": "2"}), json!({"question": second, "answer": "007"})];
     for document in [
         json!({"question": {"10": first, "2": second}, "answer": {"2": "007", "10": "2"}}),
-        json!({"question": {"a": first, "b": second}, "answer": {"a": "2", "b": "007"}}),
+        json!({"note": "", "question": {"a": first, "b": second}, "answer": {"a": "2", "b": "007"}}),
         json!({"0": rows[0], "1": rows[1]}),
         json!({"one": rows[0], "two": rows[1]}),
         json!({"columns": ["question", "answer"], "index": [0, 1], "data": [[first, "2"], [second, "007"]]}),

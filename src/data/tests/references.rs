@@ -45,4 +45,5 @@ fn a_table_holds_lists_as_pandas_writes_them() {
     for cell in [r"['\frac{1}{2}']", "['7', ['8']]", "['7]"] {
         assert_refused("t.csv", table(cell), "", "looks like a list");
     }
+    assert_refused("t.csv", table("[7 8]"), "", "may be a NumPy array");
 }
