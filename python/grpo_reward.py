@@ -24,7 +24,8 @@ class Function:
         self.call: Callable[..., Any] = load(target)
         if not callable(self.call) or inspect.isclass(self.call):
             raise Mistake(f"it must be a function or a callable object, not {self.call!r:.80}")
-        parameters = inspect.signature(self.call).parameters.values()
+        # A decorator may take other arguments than the function that it wraps.
+        parameters = inspect.signature(self.call, follow_wrapped=False).parameters.values()
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
 

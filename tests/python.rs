@@ -56,7 +56,7 @@ fn in_python_an_exception_is_shown_after_a_save() {
         "def score(completions, trainer_state): return [1 / (1 - trainer_state.global_step)] * len(completions)",
     );
     let failed = project.train("run", &[REWARD]);
-    failed.says("rewards.py:score failed on rows").says("line 1, in score").says("ZeroDivisionError");
+    failed.says("rewards.py:score failed on row ").says("line 1, in score").says("ZeroDivisionError");
     assert_eq!((failed.code, checkpoints(&project, "run")), (Some(1), vec!["step-000001".into()]));
     project.write("rewards.py", "def score(completions): return [0] * len(completions)");
     resume(&project, "run", &[REWARD, "reward.workers=1", "python=python3"]).succeeds();

@@ -14,19 +14,24 @@ use crate::python::{self, Module};
 use crate::recipe::Recipe;
 
 const RUNNER: Module = ("grpo_reward", include_str!("../../python/grpo_reward.py"));
-/// Smaller groups, as an evaluation has, share a call up to so many answers.
-const ANSWERS_A_CALL: usize = 8;
 
 pub struct Function {
     target: String,
     always_messages: bool,
+    /// The size of a training group. Smaller groups, as an evaluation has, share a call up to so many answers.
+    answers_a_call: usize,
     max_steps: u64,
 }
 
 impl Function {
     pub fn new(reward: &RewardSettings, recipe: &Recipe) -> Self {
         let target = reward.function.clone().unwrap_or_default();
-        Self { target, always_messages: reward.messages == Some(true), max_steps: recipe.steps }
+        Self {
+            target,
+            always_messages: reward.messages == Some(true),
+            answers_a_call: recipe.rollout.answers,
+            max_steps: recipe.steps,
+        }
     }
 
     /// Sends the call that the group at `place` belongs to, if that is complete. Which groups share a call follows from
@@ -40,7 +45,7 @@ impl Function {
         sent: &mut BTreeMap<usize, usize>,
     ) -> Result<()> {
         let size = round.groups[&place].answers.len();
-        let groups_a_call = (ANSWERS_A_CALL / size).max(1);
+        let groups_a_call = (self.answers_a_call / size).max(1);
         let first = place - place % groups_a_call;
         let places = first..first + groups_a_call;
         let groups = round.groups.range(places.clone());

@@ -70,6 +70,21 @@ fn in_python_a_function_takes_only_what_it_names() {
 
 #[test]
 #[ignore = "needs python3"]
+fn in_python_a_decorator_may_make_a_generator_of_a_function_for_one_answer() {
+    let source = r#"
+import functools
+def batched(one):
+    @functools.wraps(one)
+    def every(completions, **_):
+        yield from map(one, completions)
+    return every
+@batched
+def value(text): return int(text)"#;
+    assert_eq!(values(&mut python(source, &["value"]).0, groups(1, 2)), [[4.0]; 2]);
+}
+
+#[test]
+#[ignore = "needs python3"]
 fn in_python_a_function_may_abstain_add_numbers_and_print() {
     let source = r#"
 import os, sys
