@@ -96,6 +96,9 @@ impl fmt::Display for Planned {
         let activations = if recompute { "recomputed" } else { "kept" };
         write!(formatter, "micro-batches of {micro_batch_tokens} tokens, activations {activations}, ")?;
         write!(formatter, "a KV pool of {kv_tokens} tokens")?;
+        if self.plan.unmerged {
+            write!(formatter, ", the adapter unmerged")?;
+        }
         if let Some(bytes) = self.bytes {
             write!(formatter, ", {} in all", HumanBytes(bytes))?;
         }

@@ -96,7 +96,7 @@ pub struct MemoryLimits {
 }
 
 /// The choices that fix the order of sums, and so a run's bits. A run stores them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MemoryPlan {
     /// Rows in one micro-batch; never less than one prompt with one answer.
     pub micro_batch_tokens: usize,
@@ -106,6 +106,9 @@ pub struct MemoryPlan {
     /// The optimizer's state is in host memory.
     #[serde(default)]
     pub host_optimizer: bool,
+    /// An adapter that would be merged into a copy of its 16-bit base stays beside the base.
+    #[serde(default)]
+    pub unmerged: bool,
 }
 
 impl MemoryPlan {

@@ -87,7 +87,7 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
             micro_batch_tokens,
             kv_tokens,
             recompute: micro_batch_tokens.saturating_mul(costs.kept_row) > working,
-            host_optimizer: false,
+            ..MemoryPlan::default()
         }
     });
 

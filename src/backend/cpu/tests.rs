@@ -354,7 +354,7 @@ fn the_plan_fits_the_limit_or_says_why_not() {
     setup.memory.gib = Some(9.5);
     assert!(on_machine(&setup, 64).unwrap().bytes.unwrap() <= 19 << 29);
 
-    let earlier = MemoryPlan { micro_batch_tokens: 1300, kv_tokens: 2048, recompute: true, host_optimizer: false };
+    let earlier = MemoryPlan { micro_batch_tokens: 1300, kv_tokens: 2048, recompute: true, ..MemoryPlan::default() };
     setup.earlier_plan = Some(earlier);
     assert_eq!(on_machine(&setup, 64).unwrap().plan, earlier);
     setup.memory.kv_tokens = Some(1);

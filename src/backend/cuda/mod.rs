@@ -57,7 +57,7 @@ struct CudaBackend {
 
 impl CudaBackend {
     fn load(card: &Card, setup: &Setup, plan: MemoryPlan, source: &dyn WeightSource) -> Result<Self> {
-        let (gpu, setup) = (Gpu::new(card)?, &plan::with_optimizer(setup, plan.host_optimizer));
+        let (gpu, setup) = (Gpu::new(card)?, &plan::as_planned(setup, plan));
         let host_state = HostState::pin(&gpu, setup)?;
         let RunWeights { trained, policy, reference } = gpu.carve(|carver| RunWeights::carve(carver, setup))?;
         let workspace = gpu.carve(|carver| Workspace::carve(carver, card.target))?;

@@ -16,7 +16,7 @@ use super::transfer::TransferBuffers;
 use super::weights::{RunWeights, Weights};
 use crate::backend::{DoesNotFit, MemoryLimits, MemoryPlan, OptimizerPlace, PAGE_TOKENS, Planned, Setup, Workload};
 use crate::error::bad_input;
-use crate::model::Config;
+use crate::model::{Config, Formats};
 
 /// A plan fills its limit, and the release that resumes it may carve a little more. `OVERHEAD_BYTES` has room for that.
 const RESUME_SLACK_BYTES: usize = 32 << 20;
@@ -37,14 +37,17 @@ pub fn plan_for_size(setup: &Setup, gib: f64) -> Result<Planned> {
     plan(setup, Room::of_size((gib * GIB as f64) as usize))
 }
 
-/// `setup`, with `memory.optimizer` decided.
-pub fn with_optimizer(setup: &Setup, on_host: bool) -> Setup {
-    let optimizer = if on_host { OptimizerPlace::Host } else { OptimizerPlace::Gpu };
-    Setup { memory: MemoryLimits { optimizer, ..setup.memory }, ..setup.clone() }
+/// `setup`, with what it left to the plan decided.
+pub fn as_planned(setup: &Setup, plan: MemoryPlan) -> Setup {
+    let optimizer = if plan.host_optimizer { OptimizerPlace::Host } else { OptimizerPlace::Gpu };
+    let setup = Setup { memory: MemoryLimits { optimizer, ..setup.memory }, ..setup.clone() };
+    if plan.unmerged { setup.with_frozen_weights(Formats::NATIVE) } else { setup }
 }
 
-/// A run with its optimizer's state in one place.
+/// One way to hold a run's weights and optimizer state.
 struct Placed {
+    /// Its sizes are not chosen yet.
+    choices: MemoryPlan,
     setup: Setup,
     policy: Weights,
     weight_bytes: usize,
@@ -53,13 +56,13 @@ struct Placed {
 }
 
 impl Placed {
-    fn new(setup: &Setup, on_host: bool) -> Self {
-        let setup = with_optimizer(setup, on_host);
+    fn new(setup: &Setup, choices: MemoryPlan) -> Self {
+        let setup = as_planned(setup, choices);
         let (weights, weight_bytes) = Carver::dry_run(|carver| RunWeights::carve(carver, &setup));
         let weight_bytes = weight_bytes + setup.of_teacher().as_ref().map_or(0, Teacher::weight_bytes);
         let elements = HostState::elements(&setup).iter().sum::<usize>() + setup.trained_layout().elements();
-        let host_bytes = on_host.then_some(elements * size_of::<f32>() + HOST_OVERHEAD_BYTES);
-        Self { setup, policy: weights.policy, weight_bytes, host_bytes }
+        let host_bytes = choices.host_optimizer.then_some(elements * size_of::<f32>() + HOST_OVERHEAD_BYTES);
+        Self { choices, setup, policy: weights.policy, weight_bytes, host_bytes }
     }
 
     /// From the fastest on.
@@ -69,7 +72,13 @@ impl Placed {
             Some(OptimizerPlace::Auto) if !room.is_integrated => &[false, true],
             _ => &[false],
         };
-        on_host.iter().map(|&on_host| Self::new(setup, on_host)).collect()
+        // Rounding the merged weights to a K-quant is another model, which needs the merge.
+        let may_unmerge = setup.lora().is_some_and(|lora| lora.merged) && setup.weights == Formats::NATIVE;
+        let unmerged: &[bool] = if may_unmerge { &[false, true] } else { &[false] };
+        let choices = on_host.iter().flat_map(|&host_optimizer| {
+            unmerged.iter().map(move |&unmerged| MemoryPlan { host_optimizer, unmerged, ..MemoryPlan::default() })
+        });
+        choices.map(|choices| Self::new(setup, choices)).collect()
     }
 
     fn fits_the_host(&self, room: Room) -> bool {
@@ -81,8 +90,9 @@ impl Placed {
     }
 
     fn planned(&self, plan: MemoryPlan) -> Planned {
+        let MemoryPlan { host_optimizer, unmerged, .. } = self.choices;
         Planned {
-            plan: MemoryPlan { host_optimizer: self.host_bytes.is_some(), ..plan },
+            plan: MemoryPlan { host_optimizer, unmerged, ..plan },
             bytes: Some(self.bytes(plan) as u64),
             host_bytes: self.host_bytes.map(|bytes| bytes as u64),
         }
@@ -122,10 +132,11 @@ pub fn plan(setup: &Setup, room: Room) -> Result<Planned> {
     };
     let options = Placed::options(setup, room);
     let possible = || options.iter().filter(|placed| placed.fits_the_host(room));
-    if let Some(earlier) = setup.earlier_plan.filter(still_serves)
-        && let Some(placed) = possible().find(|placed| placed.bytes(earlier) <= room.limit(setup) + RESUME_SLACK_BYTES)
-    {
-        return Ok(placed.planned(earlier));
+    if let Some(earlier) = setup.earlier_plan.filter(still_serves) {
+        let mut alike = possible().filter(|placed| placed.choices.unmerged == earlier.unmerged);
+        if let Some(placed) = alike.find(|placed| placed.bytes(earlier) <= room.limit(setup) + RESUME_SLACK_BYTES) {
+            return Ok(placed.planned(earlier));
+        }
     }
 
     let (candidates, budget) = (candidates(setup, least_rows, asked.kv_tokens.unwrap_or(least_kv)), room.budget(setup));
@@ -153,7 +164,7 @@ fn candidates(setup: &Setup, least_rows: usize, kv_tokens: usize) -> Vec<MemoryP
             micro_batch_tokens,
             kv_tokens,
             recompute,
-            host_optimizer: false,
+            ..MemoryPlan::default()
         })
     };
     down_to(smallest.max(SMALLEST_QUICK_MICRO_BATCH), false).chain(down_to(smallest, true)).collect()

@@ -71,11 +71,12 @@ fn refusal(path: &Path) -> String {
 
 #[test]
 fn each_family_comes_back_with_its_arithmetic_and_its_weights() {
+    // A GGUF names YaRN only with the published ramp.
+    let own_ramp = regex::Regex::new(r#""beta_(fast|slow)": [\d.]+,"#).unwrap();
     for name in ["qwen3", "qwen3-yarn", "qwen2", "llama", "mistral", "ministral3", "mistral3-untied", "granite"] {
         let folder = fixture::write_model(name);
-        // A GGUF names YaRN only with the published ramp.
         let config = fs::read_to_string(folder.path().join("config.json")).unwrap();
-        let config = regex::Regex::new(r#""beta_(fast|slow)": [\d.]+,"#).unwrap().replace_all(&config, "");
+        let config = own_ramp.replace_all(&config, "");
         fs::write(folder.path().join("config.json"), &*config).unwrap();
         let exported = Exported::of_folder(folder);
         let read = open(&exported.path("model.gguf"), Some(exported.folder.path())).unwrap();

@@ -32,8 +32,7 @@ fn every_kernel_compiles_for_every_architecture() {
                 if index == 7 { Prequantized::new(&WEIGHTS, &config, &MIXED).formats } else { weights.into() };
             let setup = Setup { weights, precision, kv, training, ..setup(config) };
             let compiler = Rc::new(Compiler::new(target, precision).unwrap());
-            let plan =
-                MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, recompute: false, host_optimizer: false };
+            let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, ..MemoryPlan::default() };
             Carver::measure(|carver| {
                 let RunWeights { trained, policy, .. } = RunWeights::carve(carver, &setup);
                 Transfer::new(&compiler, &setup, TransferBuffers::carve(carver, &policy));

@@ -166,11 +166,22 @@ fn recomputation_changes_no_bit() {
     for card in cards() {
         let setup = with(&configs()[0], Training::default());
         let [kept, recomputed] = [false, true].map(|recompute| {
-            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute, host_optimizer: false };
+            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute, ..MemoryPlan::default() };
             update(Box::new(CudaBackend::load(&card, &setup, plan, &SmallBiases).unwrap()), &setup)
         });
         assert!(kept == recomputed);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_plan_that_leaves_the_adapter_unmerged_trains_the_same_model() {
+    let (setup, checks) = (with(&configs()[0], LORA), Checks::default());
+    let expected = update(on_cpu(&setup, &SmallBiases), &setup);
+    let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, unmerged: true, ..MemoryPlan::default() };
+    let actual = update(Box::new(CudaBackend::load(&cards()[0], &setup, plan, &SmallBiases).unwrap()), &setup);
+    checks.close("gradient", &actual.state[1], &expected.state[1], 4.0 * BF16_ERROR);
+    checks.close("updated", &actual.after.logprobs, &expected.after.logprobs, BF16_ERROR);
 }
 
 #[test]
@@ -182,7 +193,7 @@ fn the_host_optimizer_changes_no_bit() {
         Setup { weights: Format::Q4K.into(), ..with(&configs()[0], Training { matched: true, ..Training::default() }) };
     for setup in [full, matched, with(&configs()[0], LORA)] {
         let [on_card, on_host] = [false, true].map(|host_optimizer| {
-            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute: false, host_optimizer };
+            let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, host_optimizer, ..MemoryPlan::default() };
             let mut backend = CudaBackend::load(card, &setup, plan, &SmallBiases).unwrap();
             // As after a resume. These writes cross from the host's part of each array into the card's.
             let elements = setup.trained_layout().elements();

@@ -55,7 +55,7 @@ fn what_cannot_fit_is_refused_with_the_numbers() {
 
 #[test]
 fn an_earlier_plan_is_kept_while_it_fits() {
-    let earlier = MemoryPlan { micro_batch_tokens: 3000, kv_tokens: 200_000, recompute: true, host_optimizer: false };
+    let earlier = MemoryPlan { micro_batch_tokens: 3000, kv_tokens: 200_000, recompute: true, ..MemoryPlan::default() };
     let resumed = |gib| Setup { earlier_plan: Some(earlier), ..qwen3("0.6b", false, gib, 1024) };
     assert_eq!(plan(&resumed(None), H100).unwrap().plan, earlier);
     assert!(plan(&resumed(Some(16.0)), H100).unwrap().plan.kv_tokens < earlier.kv_tokens);
@@ -93,4 +93,13 @@ fn a_desktop_gets_room_unless_the_limit_is_set_or_the_plan_is_an_earlier_one() {
     assert!(full.bytes.unwrap() > 23 << 30);
     assert_eq!(plan(&qwen3("0.6b", false, Some(24.0), 1024), desktop).unwrap().plan, full.plan);
     assert_eq!(plan(&Setup { earlier_plan: Some(full.plan), ..setup }, desktop).unwrap().plan, full.plan);
+}
+
+#[test]
+fn an_adapter_stays_unmerged_where_two_copies_of_its_base_do_not_fit() {
+    let [roomy, cramped] = [None, Some(24.0)].map(|gib| plan(&qwen3("8b", true, gib, 1024), H100).unwrap().plan);
+    assert!(!roomy.unmerged && cramped.unmerged && !cramped.host_optimizer);
+    let resumed = Setup { earlier_plan: Some(cramped), ..qwen3("8b", true, None, 1024) };
+    assert_eq!(plan(&resumed, H100).unwrap().plan, cramped);
+    assert!(plan(&Setup { weights: Format::Q8K.into(), ..qwen3("8b", true, Some(24.0), 1024) }, H100).is_err());
 }
