@@ -57,9 +57,9 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
     let longest = setup.workload.longest_prompt + setup.workload.max_tokens;
     let token_counts = |asked: Option<usize>| halves(asked.unwrap_or(0)).take_while(|&tokens| tokens >= longest + 32);
     let (memory, trains) = (recipe.memory, setup.training.is_some());
-    // A resumed run may change only its `[memory]`.
+    // A resumed run may change only its `[memory]` and `[eval]`.
     let is_new = setup.earlier_plan.is_none();
-    let answer_lengths = halves(recipe.rollout.max_tokens).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
+    let answer_lengths = |from| halves(from).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
     let mut knobs = vec![
         knob(true, "memory.optimizer", ["auto"]),
         knob(true, "memory.micro_batch_tokens", token_counts(memory.micro_batch_tokens)),
@@ -71,7 +71,8 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
         knob(is_new && trains, "loss.kl", [0]),
         knob(is_new && trains && recipe.lora.is_none(), "lora.rank", [16]),
         knob(is_new && trains, "lora.base", ["q8_k", "q6_k", "q5_k", "q4_k"]),
-        knob(is_new, "rollout.max_tokens", answer_lengths),
+        knob(true, "eval.max_tokens", answer_lengths(recipe.eval.max_tokens.unwrap_or(0))),
+        knob(is_new, "rollout.max_tokens", answer_lengths(recipe.rollout.max_tokens)),
     ];
     knobs.iter_mut().for_each(|knob| knob.retain(|change| recipe.with(std::slice::from_ref(change)).is_ok()));
     knobs
@@ -138,6 +139,15 @@ mod tests {
         assert!(advice(80.0, &["memory.gib=3"]).last().unwrap().starts_with("memory.gib="));
         assert_eq!(advice(16.0, &["memory.kv_tokens=4000000"])[0], "memory.kv_tokens=1000000");
         assert_eq!(advice(1.0, &[]), [""; 0]);
+    }
+
+    #[test]
+    fn a_long_evaluation_takes_kv_pages_and_no_rows_of_a_micro_batch() {
+        let config = Config::read("bench/qwen3-0.6b.json".as_ref()).unwrap();
+        let recipe = Recipe::default().with(&["eval.max_tokens=32768".into()]).unwrap();
+        let plan = cuda::plan_for_size(&recipe.setup(&config, 200), 24.0).unwrap().plan;
+        assert!(plan.kv_tokens >= 200 + 32768 && plan.micro_batch_tokens < 32768, "{plan:?}");
+        assert!(advice(10.0, &["eval.max_tokens=1048576", "lora.rank=8"]).iter().any(|cure| cure.starts_with("eval.")));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::backend::{KvFormat, Sampling, Setup};
+use crate::backend::{KvFormat, Setup};
 use crate::console;
 use crate::data::{self, Dataset, Loader, Problem, Supervision};
 use crate::error::bad_input;
@@ -13,7 +13,7 @@ use crate::quant::Quantization;
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Attempts, Rewards, Score};
 use crate::teacher::Teacher;
-use crate::train::ProblemSet;
+use crate::train::{ProblemSet, accuracy_reward};
 
 pub const MADE_UP_ANSWER: &str = "The answer is 1.";
 /// Qwen2.5's are in the hundreds. docs/memory.md has what they cost.
@@ -64,6 +64,7 @@ impl<'r> Inputs<'r> {
         }
         let mut rewards = Rewards::start(recipe)?;
         let is_named = model.is_none();
+        accuracy_reward(recipe, rewards.names())?;
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
             None => Request { tokenizer: recipe.model.tokenizer.as_deref(), ..request }.open(&recipe.model.name)?,
@@ -152,10 +153,11 @@ impl<'r> Inputs<'r> {
     pub fn warnings(&self) -> Vec<String> {
         let (rollout, config) = (&self.recipe.rollout, &self.model.config);
         let mut warnings = self.recipe.warnings();
-        let longest = self.longest_prompt() + rollout.max_tokens;
+        let table = if self.recipe.eval_max_tokens() > rollout.max_tokens { "eval" } else { "rollout" };
+        let longest = self.longest_prompt() + rollout.max_tokens.max(self.recipe.eval_max_tokens());
         if let Some(limit) = config.max_positions.filter(|&limit| longest > limit) {
             warnings.push(format!(
-                "the longest prompt and `rollout.max_tokens` come to {longest} tokens; the model was made for {limit}"
+                "the longest prompt and `{table}.max_tokens` come to {longest} tokens; the model was made for {limit}"
             ));
         }
         if self.stored_formats.is_some() && self.recipe.lora.is_some() {
@@ -179,13 +181,14 @@ impl<'r> Inputs<'r> {
 
     pub fn training_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.train, None));
-        let sampling = recipe.rollout.sampling();
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling }
+        let (sampling, max_tokens) = (recipe.rollout.sampling(), recipe.rollout.max_tokens);
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling, max_tokens }
     }
 
     pub fn evaluation_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling: Sampling::GREEDY }
+        let (sampling, max_tokens) = (recipe.eval.sampling(), recipe.eval_max_tokens());
+        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling, max_tokens }
     }
 }
 

@@ -29,6 +29,7 @@ mod tensorboard;
 #[path = "../tests/common/tiny_model.rs"]
 pub mod tiny_model;
 mod train;
+mod trend;
 mod workers;
 
 use std::process::ExitCode;

@@ -19,6 +19,7 @@ pub enum Stream {
     Answers,
     Adapter,
     TracePrompts,
+    Evaluation,
 }
 
 impl Stream {

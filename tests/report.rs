@@ -66,6 +66,10 @@ fn each_fault_gets_its_own_advice() {
         ("rollout.prompts = 64", json!({"eager_steps": 300}), "`rollout.max_graph_batch` to 512"),
         ("rollout.graphs = false", json!({"eager_steps": 300}), "`rollout.graphs = true`"),
         ("memory.kv_tokens = 4096", json!({"queued": true}), "`memory.kv_tokens`"),
+        ("", json!({"turns": 8, "truncated": 0.6}), "`agent.max_turns`"),
+        ("", json!({"tool_errors": 0.5}), "50.0% of tool calls fail"),
+        ("", json!({"episodes_failed": 64}), "25.0% of episodes fail"),
+        ("", json!({"agent_wait_s": 0.5}), "`agent.workers`"),
         ("", json!({"updates_skipped": 1}), "no finite gradient"),
         ("", json!({"reward_time_s": 0.5}), "in parallel"),
         ("", json!({"eval_time_s": 2.0}), "`eval.every`"),
@@ -81,6 +85,110 @@ fn each_fault_gets_its_own_advice() {
     let eval = |(step, accuracy)| format!("{}\n", json!({"step": step, "accuracy": accuracy, "problems": 500}));
     project.write("peaked/eval.jsonl", [(0, 0.3), (50, 0.7), (100, 0.5)].map(eval).concat());
     assert_holds(&report(&project, &["peaked"]), &["accuracy 30.0% 50.0% +20.0", "--step best"]);
+}
+
+fn write_lines(project: &Project, file: &str, lines: impl IntoIterator<Item = Value>) {
+    fs::create_dir_all(project.path(file).parent().unwrap()).unwrap();
+    project.write(file, lines.into_iter().map(|line| format!("{line}\n")).collect::<String>());
+}
+
+/// The terminal's report, and the page.
+fn report_and_page(project: &Project, run: &str) -> (String, String) {
+    (report(project, &[run, "--html", "page.html"]), String::from_utf8(project.read("page.html")).unwrap())
+}
+
+#[test]
+fn evaluations_show_their_errors_sources_and_wrong_answers() {
+    let project = Project::new(&TinyModel::qwen2());
+    write_run(&project, "run", "", &json!({}));
+    let evaluation = |(step, accuracy, error): (u32, f64, f64)| {
+        json!({
+            "step": step, "accuracy": accuracy, "standard_error": error, "pass_at_k": accuracy + 0.2, "problems": 500,
+            "source/<b>easy": accuracy + 0.1, "source/hard": 0.25, "truncated": 0.3, "settings": {"answers": 4},
+        })
+    };
+    // One answer a problem would have an error of 0.02, and the last fall would be noise.
+    write_lines(&project, "run/eval.jsonl", [(0, 0.3, 0.02), (50, 0.55, 0.01), (100, 0.5, 0.01)].map(evaluation));
+    let answer = |(row, reward): (u32, Option<f64>)| {
+        json!({
+            "row": row, "source": "hard", "prompt": format!("<b>Problem\n{row}"), "answer": "<b>42",
+            "completion": format!("<b>Guess {row}\x1b[2J"), "reward": reward, "truncated": row == 2,
+        })
+    };
+    let answers = [(1, Some(1.0)), (2, Some(0.0)), (3, None), (4, Some(0.5))];
+    write_lines(&project, "run/eval-answers/step-000100.jsonl", answers.map(answer));
+
+    let (text, page) = report_and_page(&project, "run");
+    assert_holds(&text, &["accuracy 30.0% 50.0% +20.0 standard error ±2.0% ±1.0% pass@4 50.0% 70.0% +20.0"]);
+    assert_holds(
+        &text,
+        &["<b>easy 40.0% 60.0% +20.0 hard 25.0% 25.0% +0.0", "--step best", "`eval.max_tokens` from 1024"],
+    );
+    assert_holds(&text, &["row 2, hard prompt <b>Problem 2 reference <b>42 truncated <b>Guess 2"]);
+    assert_holds(&page, &["&lt;b&gt;easy", "&lt;b&gt;Guess 4", "50.0% ± 1.0%", r#"class="errors" d="M0"#]);
+    for shown in [&text, &page] {
+        assert_holds(shown, &["2 of 4 at step 100, 1 of them truncated"]);
+        assert!(!shown.contains("Guess 1") && !shown.contains("Guess 3"), "{shown}");
+    }
+    assert!(
+        !text.contains('\x1b') && !page.contains("<b>Guess") && !page.contains("<b>Problem") && !page.contains("<b>42")
+    );
+}
+
+#[test]
+fn an_episode_is_shown_as_its_conversation() {
+    let project = Project::new(&TinyModel::qwen2());
+    write_run(&project, "run", "", &json!({"turns": 2.5, "tool_calls": 1.5, "tool_errors": 0.1, "episodes_failed": 0}));
+    let call = |arguments: Value| json!({"type": "function", "function": {"name": "<u>add", "arguments": arguments}});
+    let messages = json!([
+        {"role": "user", "content": "<u>Sum"},
+        {"role": "assistant", "reasoning_content": "<u>Hm", "tool_calls": [call(json!({"a": 1})), call(json!("[2]"))]},
+        {"role": "tool", "name": "<u>add", "content": "<u>3"},
+    ]);
+    let sample = json!({"step": 1, "group": 0, "prompt": "", "completion": "", "reward": null, "messages": messages});
+    write_lines(&project, "run/samples.jsonl", [sample]);
+    let (text, page) = report_and_page(&project, "run");
+    assert_holds(&text, &["turns 2.50 2.50 flat tool calls 1.50 1.50 flat tool errors 10.0%", "Nothing stands out"]);
+    assert!(!page.contains("<u>"));
+    let parts = ["Sum", "Hm", "add({&quot;a&quot;:1})", "add([2])", "tool: add", "reward none", "Tool errors"];
+    assert_holds(&page.replace("&lt;u&gt;", ""), &parts);
+}
+
+#[test]
+fn a_warm_start_and_a_distillation_are_judged_by_their_own_metrics() {
+    let project = Project::new(&TinyModel::qwen2());
+    project.train("sft", &["sft.batch=2", "sft.completion_field=answer"]).succeeds();
+    let (text, page) = report_and_page(&project, "sft");
+    assert_holds(&text, &["warm start 2 rows a step loss sft", "training speed", "trend loss"]);
+    assert_holds(&page, &["<b>Loss</b>", "Training rows"]);
+
+    project.train("taught", &["teacher.name=self", "reward.weight=0", "rollout.max_tokens=2"]).succeeds();
+    let (text, page) = report_and_page(&project, "taught");
+    assert_holds(&text, &["teacher self", "reward/regex", "KL to the teacher"]);
+    assert!(
+        !text.contains("have signal") && page.contains("<b>KL to the teacher</b>") && !page.contains("<b>Loss</b>")
+    );
+
+    for (run, key, advice) in [("sft", "loss", "The loss rose"), ("taught", "teacher_kl", "The KL to the teacher rose")]
+    {
+        write_lines(&project, &format!("{run}/metrics.jsonl"), (1..=20).map(|step| json!({"step": step, key: step})));
+        assert_holds(&report(&project, &[run]), &[&format!("{advice} from 5.50 to 15.5")]);
+    }
+}
+
+#[test]
+fn a_collapse_is_told_by_the_report_and_by_a_resumed_run() {
+    let project = Project::new(&TinyModel::qwen2());
+    let settings = ["steps=20", "rollout.prompts=1", "rollout.answers=2", "rollout.max_tokens=1", "reward.pattern=^$a"];
+    project.train("run", &settings).succeeds();
+    let line = |step: u32| {
+        let (tokens, reward) = if step <= 12 { (40, 0.7) } else { (20, 0.3) };
+        json!({"step": step, "response_tokens": tokens, "truncated": 0.0, "reward": reward})
+    };
+    write_lines(&project, "run/metrics.jsonl", (1..=20).map(line));
+    assert_holds(&report(&project, &["run"]), &["collapsed from 40 to 20 tokens", "fell from 0.70 to 0.30"]);
+    let resumed = project.grpo(&["train", "--out", "run", "--resume", "--set", "steps=22"]);
+    assert_eq!(resumed.succeeds().says("step 21: Answers collapsed from 40").stderr.matches("collapsed").count(), 1);
 }
 
 #[test]

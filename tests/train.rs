@@ -48,8 +48,8 @@ fn a_run_learns_and_tells_how_it_went() {
     assert!(gaps.len() > 6 && gaps.iter().all(|&gap| gap < 1e-4), "{gaps:?}");
 
     let evaluated = project.grpo(&["eval", "--recipe", "run/recipe.toml", "--model", "run"]);
-    let last = &evaluations[3];
-    let wanted = json!({"accuracy": last["accuracy"], "problems": 6, "truncated": last["truncated"]});
+    let mut wanted = evaluations[3].clone();
+    wanted.as_object_mut().unwrap().retain(|key, _| key != "step" && key != "conditions");
     assert_eq!(serde_json::from_str::<Value>(&evaluated.succeeds().stdout).unwrap(), wanted);
 }
 

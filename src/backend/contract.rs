@@ -7,7 +7,7 @@ use crate::random;
 use crate::sequence::Sequence;
 
 pub const WORKLOAD: Workload =
-    Workload { prompts: 1, answers_per_prompt: SEQUENCES, longest_prompt: 21, max_tokens: 96 };
+    Workload { prompts: 1, answers_per_prompt: SEQUENCES, longest_prompt: 21, max_tokens: 96, eval_max_tokens: 0 };
 const SEQUENCES: usize = 16;
 pub const TEMPERATURE: f32 = 0.8;
 

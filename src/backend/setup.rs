@@ -60,9 +60,16 @@ pub struct Workload {
     pub answers_per_prompt: usize,
     pub longest_prompt: usize,
     pub max_tokens: usize,
+    /// Evaluation's limit. Its answers need KV pages, but never reach the learner.
+    pub eval_max_tokens: usize,
 }
 
 impl Workload {
+    /// The most tokens that follow a prompt in the engine.
+    pub fn longest_decode(&self) -> usize {
+        self.max_tokens.max(self.eval_max_tokens)
+    }
+
     /// For steps of `rows` of these transcripts, while evaluation still needs what it did.
     pub fn of_transcripts<'a>(self, rows: usize, transcripts: impl Iterator<Item = &'a Transcript>) -> Self {
         let widen = |workload: Self, transcript: &Transcript| Self {

@@ -1,44 +1,67 @@
 //! `grpo eval`.
 
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{ArgGroup, Args};
+use serde_json::Value;
 
-use super::RecipeArgs;
+use super::Overrides;
 use crate::backend::{self, Setup};
 use crate::console;
+use crate::error::bad_input;
 use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::model::{StoredType, WeightSource};
 use crate::progress::Progress;
-use crate::run::{Finite, RunFolder, Trained};
-use crate::train::evaluate;
+use crate::recipe::{Recipe, Source};
+use crate::run::{Finite, Record, RunFolder, Trained, Which};
+use crate::train::{Graded, evaluate};
 
 const EXAMPLES: &str = "\
 Examples:
-  grpo eval --recipe sums
-  grpo eval --recipe sums --model runs/sums --set rollout.weights=q4_k";
+  grpo eval runs/sums --step best --out answers.jsonl
+  grpo eval runs/sums --set eval.answers=8 --set eval.temperature=1
+  grpo eval --recipe sums --set rollout.weights=q4_k";
 
-/// Measure greedy accuracy on the recipe's data.eval
+/// Measure the accuracy of a run, or of any model, on the recipe's data.eval
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
+#[command(group(ArgGroup::new("settings").args(["run", "recipe"]).required(true).multiple(true)))]
+#[command(group(ArgGroup::new("weights").args(["run", "model"])))]
 pub struct Eval {
+    /// A run's folder
+    run: Option<PathBuf>,
+    /// A recipe file, or the name of a built-in recipe [default: the run's]
+    #[arg(long)]
+    recipe: Option<PathBuf>,
     #[command(flatten)]
-    recipe: RecipeArgs,
-    /// A model folder, a run (its newest checkpoint) or a hub id [default: the recipe's model]
+    overrides: Overrides,
+    /// A model folder, a run or a hub id [default: the recipe's model]
     #[arg(long, value_name = "DIR|RUN|ID")]
     model: Option<String>,
+    /// Which of the run's checkpoints [default: the newest]
+    #[arg(long, value_name = "N|best", requires = "weights")]
+    step: Option<Which>,
     /// Where a LoRA run's starting model is, if it has moved
-    #[arg(long, value_name = "DIR|ID", requires = "model")]
+    #[arg(long, value_name = "DIR|ID", requires = "weights")]
     base: Option<String>,
+    /// Write every answer to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
 }
 
 impl Eval {
     pub fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let mut recipe = self.recipe.load()?;
-        let run = self.model.as_ref().map(|name| RunFolder::at(Path::new(name))).filter(RunFolder::holds_run);
-        let mut trained = run.map(|folder| Trained::open(folder, None)).transpose()?;
+        self.out.as_deref().map_or(Ok(()), check_out)?;
+        let run = self.run_folder()?;
+        let mut recipe = match (&self.recipe, &run) {
+            (None, Some(folder)) => self.recipe_of(folder)?,
+            (name, _) => self.overrides.apply_to(&Source::find(&name.clone().unwrap_or_default())?)?,
+        };
+        let mut trained = run.map(|folder| Trained::open(folder, self.step)).transpose()?;
         if let Some(trained) = &mut trained {
             console::note(format!("Evaluating step {}", trained.step));
             if let Some(base) = &self.base {
@@ -47,9 +70,10 @@ impl Eval {
                 // A project that moved took its recipe and its model along. The weights' hash tells if this is it.
                 trained.set_base(&recipe.model.name)?;
             }
-        } else if let Some(name) = self.model {
-            recipe.model.name = name;
+        } else if let Some(name) = &self.model {
+            recipe.model.name.clone_from(name);
         }
+        recipe.eval.warning().iter().for_each(console::warn);
 
         let (device, inputs) = backend::open_beside(recipe.device, None, || {
             Inputs::load_with(&recipe, Splits::EvalOnly, trained.as_ref().map(Trained::open_model).transpose()?)
@@ -63,10 +87,52 @@ impl Eval {
             // Quantizing could hide a NaN from the engine.
             device.load(&setup, plan, &Finite { weights, dtype: StoredType::F32 })?
         };
+        inputs.rewards.begin_evaluation(trained.as_ref().map_or(0, |trained| trained.step));
         let progress = Progress::new(0, 0);
         let evaluation =
             evaluate(&mut *backend.engine(), inputs.evaluation_set(), &mut progress.watch("eval", interrupt))?;
         drop(progress);
-        console::result(serde_json::to_string(&evaluation)?)
+        console::result(serde_json::to_string(&evaluation)?)?;
+        let Some(file) = &self.out else { return Ok(()) };
+        fs::write(file, evaluation.answers_text()?)
+            .map_err(|cause| bad_input!("cannot write {}: {cause}", file.display()))
     }
+
+    fn run_folder(&self) -> Result<Option<RunFolder>> {
+        let Some(path) = self.run.as_deref().or(self.model.as_deref().map(Path::new)) else { return Ok(None) };
+        let (folder, shown) = (RunFolder::at(path), path.display());
+        if folder.holds_run() {
+            Ok(Some(folder))
+        } else if self.run.is_some() {
+            Err(bad_input!("{shown} is not a run folder: give another model as in --recipe RECIPE --model {shown}"))
+        } else if self.step.is_some() {
+            Err(bad_input!("--step needs a run, and {shown} is not a run folder"))
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// With the hub's data at the commit that the run used.
+    fn recipe_of(&self, folder: &RunFolder) -> Result<Recipe> {
+        console::note(format!("Using {}, stored with the run", Source::File(folder.recipe())));
+        let record = Record::read(folder)?;
+        Ok(record.origin.pin(&record.edited_recipe(folder, &self.overrides.set)?, &record.recipe(folder)?))
+    }
+}
+
+/// A slip must cost neither the evaluation nor a file of data or logs, so only earlier answers are written over.
+fn check_out(file: &Path) -> Result<()> {
+    let shown = file.display();
+    if file.is_dir() || !Path::new(".").join(file).parent().is_some_and(Path::is_dir) {
+        return Err(bad_input!("cannot write {shown}: --out takes a file, in a folder that exists"));
+    }
+    let first_line = || BufReader::new(File::open(file).ok()?).lines().next();
+    let is_answer = |line: String| {
+        let keys: Value = serde_json::from_str(&line).unwrap_or_default();
+        keys.get("step").is_none() && keys.get("rewards").is_some() && serde_json::from_value::<Graded>(keys).is_ok()
+    };
+    if file.is_file() && first_line().is_some_and(|line| !line.is_ok_and(is_answer)) {
+        return Err(bad_input!("{shown} exists, and holds something other than answers: choose another --out"));
+    }
+    Ok(())
 }

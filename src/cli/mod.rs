@@ -10,7 +10,6 @@ mod report;
 mod score;
 mod train;
 
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -89,20 +88,5 @@ impl Overrides {
     fn apply_to(&self, source: &Source) -> Result<Recipe> {
         console::note(format!("Using {source}"));
         source.load(&self.set)
-    }
-}
-
-#[derive(Args)]
-struct RecipeArgs {
-    /// A recipe file, or the name of a built-in recipe
-    #[arg(long)]
-    recipe: PathBuf,
-    #[command(flatten)]
-    overrides: Overrides,
-}
-
-impl RecipeArgs {
-    fn load(&self) -> Result<Recipe> {
-        self.overrides.apply_to(&Source::find(&self.recipe)?)
     }
 }

@@ -6,7 +6,7 @@ use toml::{Table, Value};
 
 use super::settings::*;
 use super::suggest::suggest;
-use super::{SftSettings, TeacherSettings};
+use super::{EvalSettings, SftSettings, TeacherSettings};
 use crate::backend::MemoryLimits;
 use crate::data::DataSettings;
 use crate::error::bad_input;

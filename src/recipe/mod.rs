@@ -3,6 +3,7 @@
 mod baseline;
 mod builtin;
 mod changes;
+mod evaluation;
 mod keys;
 mod settings;
 mod source;
@@ -14,6 +15,7 @@ mod validate;
 
 pub use baseline::Baseline;
 pub use builtin::Builtin;
+pub use evaluation::EvalSettings;
 pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
 pub use source::Source;
 pub use supervision::{SftSettings, TeacherSettings};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{SftSettings, TeacherSettings};
+use super::{EvalSettings, SftSettings, TeacherSettings};
 use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, Formats, StoredType};
@@ -115,6 +115,7 @@ impl Recipe {
                 answers_per_prompt: rollout.answers,
                 longest_prompt,
                 max_tokens: rollout.max_tokens,
+                eval_max_tokens: self.eval_max_tokens(),
             },
             memory: self.memory,
             earlier_plan: None,
@@ -293,20 +294,6 @@ impl Default for OptimizerSettings {
             schedule: Schedule::Constant,
             warmup_steps: 0,
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(default)]
-pub struct EvalSettings {
-    pub every: u64,
-    /// Only the first so many problems of `data.eval`.
-    pub problems: Option<usize>,
-}
-
-impl Default for EvalSettings {
-    fn default() -> Self {
-        Self { every: 50, problems: None }
     }
 }
 

@@ -57,7 +57,10 @@ const WITHOUT_A_KEY: [(&str, &[&str]); 8] = [
         "the memory plan chooses this, within `memory.gib`",
         &["gradient_checkpointing", "gpu_memory_utilization", "vllm_gpu_memory_utilization"],
     ),
-    ("`rollout.temperature` is the only sampling setting", &["top_p", "top_k", "min_p", "repetition_penalty"]),
+    (
+        "`rollout.temperature` is training's only sampling setting; evaluation also has `eval.top_p` and `eval.top_k`",
+        &["top_p", "top_k", "min_p", "repetition_penalty"],
+    ),
     ("each answer is trained on once; `loss.updates` splits a step's answers", &["num_iterations", "ppo_epochs"]),
     ("the engine is built in; `rollout.weights` sets its format", &["use_vllm", "vllm_mode"]),
     ("every step is logged, in the run's folder", &["logging_steps"]),

@@ -67,6 +67,13 @@ fn a_bad_value_names_its_key() {
         "optimizer.eps=0",
         "lora.rank=0",
         "memory.gib=0",
+        "eval.answers=0",
+        "eval.temperature=-1",
+        "eval.temperature=nan",
+        "eval.top_p=0",
+        "eval.top_p=95",
+        "eval.top_k=-1",
+        "eval.max_tokens=0",
         "checkpoint.keep=0",
         "log.samples=-2",
     ] {

@@ -11,7 +11,7 @@ use crate::quant::Quantization;
 /// Far above real use, and low enough that no product of two counts overflows.
 const LARGEST_COUNT: usize = 1 << 20;
 
-fn require(holds: bool, key: &str, value: impl Display, wanted: impl Display) -> Result<()> {
+pub(super) fn require(holds: bool, key: &str, value: impl Display, wanted: impl Display) -> Result<()> {
     if holds { Ok(()) } else { Err(bad_input!("`{key}` is {value}, but must be {wanted}")) }
 }
 
@@ -42,6 +42,7 @@ impl Recipe {
         }
         self.memory.gib.map_or(Ok(()), |gib| positive("memory.gib", gib))?;
         self.data.validate()?;
+        self.eval.validate()?;
         require(self.log.samples >= -1, "log.samples", self.log.samples, "0 or more, or -1 for all")?;
         require(!self.reward.is_empty(), "reward", "empty", "at least one reward")?;
         self.reward.iter().try_for_each(|reward| reward.validate(self.rollout.max_tokens))?;
@@ -94,7 +95,7 @@ impl Recipe {
     /// Settings that do nothing, or that are unlikely to learn.
     pub fn warnings(&self) -> Vec<String> {
         let (loss, rollout) = (&self.loss, &self.rollout);
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(self.eval.warning());
         if loss.updates == 1 {
             let reason = "with `loss.updates = 1` the ratio is always 1";
             match loss.kind {

@@ -2,14 +2,15 @@
 
 use serde::Serialize;
 
-use super::history::{History, column};
-use super::numbers::{Trend, mean, number, percent};
+use super::history::{History, Line, column};
+use super::numbers::{number, percent};
 use super::tables::{total, total_time};
-use crate::run::{LARGE_GAP, gap_cure, pool_cure};
+use crate::run::{Collapse, LARGE_GAP, MANY_TRUNCATED, Sampled, evaluation_cure, gap_cure, pool_cure};
+use crate::trend::{Trend, mean};
 
-const MANY_TRUNCATED: f64 = 0.2;
+const MANY_TOOL_ERRORS: f64 = 0.2;
 const FEW_WITH_SIGNAL: f64 = 0.3;
-/// Of decode steps, or of a run's steps.
+/// Of decode steps, of episodes, or of a run's steps.
 const NOTABLE_SHARE: f64 = 0.1;
 /// Of the time.
 const COSTLY_SHARE: f64 = 0.25;
@@ -23,15 +24,22 @@ pub struct Advice {
 
 pub fn for_run(run: &History) -> Vec<Advice> {
     let checks = [
+        collapse,
         truncation,
+        truncated_evaluation,
         little_signal,
         large_gap,
         falling_reward,
+        rising_loss,
+        leaving_the_teacher,
+        tool_errors,
+        failed_episodes,
         past_its_best,
         skipped_updates,
         eager_decode,
         small_pool,
         slow_reward,
+        slow_agent,
         slow_evaluation,
         slow_checkpoints,
     ];
@@ -46,6 +54,29 @@ fn lately(run: &History, key: &str) -> Option<f64> {
     mean(&column(run.late(), key))
 }
 
+/// The means at the start and at the end, if the metric moved that way.
+fn moved(run: &History, key: &str, direction: Trend) -> Option<String> {
+    let [early, late] = [run.early(), run.late()].map(|lines| column(lines, key));
+    Trend::between(&early, &late).filter(|&trend| trend == direction)?;
+    Some(format!("from {} to {}", number(mean(&early)?), number(mean(&late)?)))
+}
+
+fn collapse(run: &History) -> Option<Advice> {
+    let steps: Vec<_> = run.steps.iter().filter_map(|line| Sampled::of(line.step.into(), &line.fields)).collect();
+    advise(Collapse::find(&steps, run.recipe.as_ref())?.to_string(), Collapse::CURE)
+}
+
+fn truncated_evaluation(run: &History) -> Option<Advice> {
+    let share = run.evals.last()?.get("truncated").filter(|&share| share > MANY_TRUNCATED)?;
+    advise(
+        format!(
+            "{} of the last evaluation's answers are truncated, so accuracy partly measures length.",
+            percent(share)
+        ),
+        run.recipe.as_ref().map_or("Raise `eval.max_tokens`".into(), evaluation_cure) + ".",
+    )
+}
+
 fn truncation(run: &History) -> Option<Advice> {
     let share = lately(run, "truncated").filter(|&share| share > MANY_TRUNCATED)?;
     let limit = run.recipe.as_ref().map_or(String::new(), |recipe| format!(" from {}", recipe.rollout.max_tokens));
@@ -53,14 +84,17 @@ fn truncation(run: &History) -> Option<Advice> {
     let masking = if is_masked { "" } else { " `loss.mask_truncated = true` keeps such answers out of the loss." };
     let may_think = run.recipe.as_ref().is_none_or(|recipe| recipe.data.chat && recipe.data.thinking != Some(false));
     let thinking = if may_think { ", or set `data.thinking = false` for a model that thinks" } else { "" };
+    let episodes = if run.measures("turns") { ", `agent.max_turns` or `agent.max_context`" } else { "" };
     advise(
         format!("{} of answers are truncated.", percent(share)),
-        format!("Raise `rollout.max_tokens`{limit}{thinking}.{masking}"),
+        format!("Raise `rollout.max_tokens`{limit}{episodes}{thinking}.{masking}"),
     )
 }
 
 fn little_signal(run: &History) -> Option<Advice> {
-    let share = lately(run, "groups_with_signal").filter(|&share| share < FEW_WITH_SIGNAL)?;
+    // A teacher gives every answer a gradient.
+    let share =
+        lately(run, "groups_with_signal").filter(|&share| share < FEW_WITH_SIGNAL && !run.measures("teacher_kl"))?;
     let [right, wrong] = ["groups_all_right", "groups_all_wrong"].map(|key| lately(run, key).unwrap_or(0.0));
     let (cause, cure) = if right + wrong < 0.5 {
         ("a prompt's answers mostly score the same".into(), "Check the reward, or raise `rollout.temperature`.")
@@ -85,19 +119,52 @@ fn large_gap(run: &History) -> Option<Advice> {
 }
 
 fn falling_reward(run: &History) -> Option<Advice> {
-    let [early, late] = [run.early(), run.late()].map(|lines| column(lines, "reward"));
-    Trend::between(&early, &late).filter(|&trend| trend == Trend::Falling)?;
     advise(
-        format!("The reward fell from {} to {}.", number(mean(&early)?), number(mean(&late)?)),
+        format!("The reward fell {}.", moved(run, "reward", Trend::Falling)?),
         "Lower `optimizer.lr`, or hold the model near its start with `loss.kl`.",
     )
 }
 
+fn rising_loss(run: &History) -> Option<Advice> {
+    advise(
+        format!("The loss rose {}.", moved(run, "loss", Trend::Rising).filter(|_| run.is_warm_start())?),
+        "Lower `optimizer.lr`, or set `optimizer.warmup_steps`.",
+    )
+}
+
+fn leaving_the_teacher(run: &History) -> Option<Advice> {
+    advise(
+        format!("The KL to the teacher rose {}.", moved(run, "teacher_kl", Trend::Rising)?),
+        "If rewards should not pull the model away, raise `teacher.weight`. Without rewards, lower `optimizer.lr`.",
+    )
+}
+
+fn tool_errors(run: &History) -> Option<Advice> {
+    let share = lately(run, "tool_errors").filter(|&share| share > MANY_TOOL_ERRORS)?;
+    advise(
+        format!("{} of tool calls fail.", percent(share)),
+        "The errors are among the `messages` of `samples.jsonl`. Mend the tool or its description, or teach the \
+         format first with `[sft]`.",
+    )
+}
+
+fn failed_episodes(run: &History) -> Option<Advice> {
+    let rollout = &run.recipe.as_ref()?.rollout;
+    let share = lately(run, "episodes_failed")? / (rollout.prompts * rollout.answers) as f64;
+    (share > NOTABLE_SHARE).then_some(())?;
+    advise(
+        format!("{} of episodes fail, and teach nothing.", percent(share)),
+        "Mend what the agent raises, or raise `agent.timeout_s`.",
+    )
+}
+
 fn past_its_best(run: &History) -> Option<Advice> {
-    let ((step, best), last) = (run.best_eval()?, run.evals.last()?);
-    let accuracy = last.get("accuracy")?;
-    let noise = 2.0 * (2.0 * best * (1.0 - best) / last.get("problems")?).max(0.0).sqrt();
-    (step > 0 && best - accuracy > noise).then_some(())?;
+    let ((best_line, best), last) = (run.best_eval()?, run.evals.last()?);
+    let (step, accuracy) = (best_line.step, last.get("accuracy")?);
+    // Older runs logged no standard error, and had one answer a problem.
+    let binomial = || Some((best * (1.0 - best) / last.get("problems")?).max(0.0).sqrt());
+    let error = |line: &Line| line.get("standard_error").or_else(binomial);
+    (step > 0 && best - accuracy > 2.0 * error(best_line)?.hypot(error(last)?)).then_some(())?;
     advise(
         format!("Accuracy fell from {} at step {step} to {}.", percent(best), percent(accuracy)),
         "`grpo export --step best` takes the best checkpoint.",
@@ -143,10 +210,17 @@ fn slow_reward(run: &History) -> Option<Advice> {
     )
 }
 
+fn slow_agent(run: &History) -> Option<Advice> {
+    advise(
+        format!("The model waits for the agent for {} of the time.", costly_share(run, "agent_wait_s")?),
+        "Raise `agent.workers`, or set `agent.repeatable = false` so that no episode waits for another.",
+    )
+}
+
 fn slow_evaluation(run: &History) -> Option<Advice> {
     advise(
         format!("Evaluation takes {} of the time.", costly_share(run, "eval_time_s")?),
-        "Raise `eval.every`, or evaluate fewer problems with `eval.problems`.",
+        "Raise `eval.every`, or lower `eval.problems` or `eval.answers`.",
     )
 }
 

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::history::{History, Line, column};
-use super::numbers::{mean, number, percent, quantile, seconds, thousands};
+use super::numbers::{number, percent, quantile, seconds, thousands};
 use super::tables::{STAGES, Shown};
+use crate::trend::mean;
 
 /// A longer run is drawn as means over several steps.
 const MOST_POINTS: u32 = 200;
@@ -38,6 +39,7 @@ struct Curve {
     line: String,
     band: String,
     dots: String,
+    error_bars: String,
 }
 
 /// What the pointer shows between `left` and `left + width`.
@@ -171,23 +173,44 @@ struct Point<'a> {
     mean: f64,
     /// The 10th and the 90th percentile.
     spread: [f64; 2],
+    /// The standard error, where the point is one measurement.
+    error: Option<f64>,
 }
 
-/// One metric of every run against the step. `None` where no run measured it.
-pub fn curves(title: &str, runs: &[History], log: fn(&History) -> &[Line], key: &str, unit: Unit) -> Option<Chart> {
+impl Point<'_> {
+    fn error_bar(&self) -> Option<[f64; 2]> {
+        self.error.map(|error| [self.mean - error, self.mean + error])
+    }
+}
+
+/// A metric to draw against the step.
+pub struct Plot {
+    pub title: &'static str,
+    pub log: fn(&History) -> &[Line],
+    pub key: &'static str,
+    /// The metric that is its standard error.
+    pub error_key: Option<&'static str>,
+    pub unit: Unit,
+}
+
+/// One curve a run. `None` where no run measured it.
+pub fn curves(Plot { title, log, key, error_key, unit }: Plot, runs: &[History]) -> Option<Chart> {
     let last_step = runs.iter().flat_map(|run| run.steps.last().into_iter().chain(run.evals.last()));
     let last_step = last_step.map(|line| line.step).max()?;
     let steps = bucket_steps(last_step, runs.iter().map(|run| log(run).len()).max()?);
     let point = |bucket| {
         let Bucket { lines, .. } = bucket;
         let values = column(lines, key);
-        Some(Point { mean: mean(&values)?, spread: [quantile(&values, 0.1)?, quantile(&values, 0.9)?], bucket })
+        let (spread, error) =
+            ([quantile(&values, 0.1)?, quantile(&values, 0.9)?], error_key.and_then(|key| lines[0].get(key)));
+        Some(Point { mean: mean(&values)?, spread, error: error.filter(|_| steps == 1), bucket })
     };
     let series: Vec<Vec<_>> =
         runs.iter().map(|run| Bucket::split(log(run), steps).filter_map(point).collect()).collect();
     series.iter().flatten().next()?;
     let across = Axis::steps(0.0, last_step.max(1).into());
-    let up = Axis::around(series.iter().flatten().flat_map(|point| [point.mean, point.spread[0], point.spread[1]]));
+    let heights = |point: &Point| [point.spread, point.error_bar().unwrap_or([point.mean; 2])].concat();
+    let up = Axis::around(series.iter().flatten().flat_map(heights));
 
     let mut texts = BTreeMap::new();
     let mut curves = Vec::new();
@@ -198,17 +221,24 @@ pub fn curves(title: &str, runs: &[History], log: fn(&History) -> &[Line], key: 
         let upper = points.iter().rev().map(|point| place(point, point.spread[1]));
         let dots = means().filter(|_| points.len() <= MOST_DOTS).map(|(x, y)| format!("M{x},{y}h0")).collect();
         let band = if steps > 1 { path(lower.chain(upper)) } else { String::new() };
-        curves.push(Curve { run, line: path(means()), band, dots });
-        for Point { bucket, mean, .. } in points {
+        let error_bar = |point: &Point| {
+            let [(x, bottom), (_, top)] = point.error_bar()?.map(|value| place(point, value));
+            Some(format!("M{x},{bottom}V{top}m-1,0h2M{x},{bottom}m-1,0h2"))
+        };
+        let error_bars = points.iter().filter_map(error_bar).collect();
+        curves.push(Curve { run, line: path(means()), band, dots, error_bars });
+        for Point { bucket, mean, error, .. } in points {
             let name = if runs.len() > 1 { format!("{}: ", runs[run].name) } else { String::new() };
             let (_, text) = texts.entry(bucket.index).or_insert_with(|| (across.x(bucket.middle()), bucket.label()));
-            *text += &format!("\n{name}{}", unit.shown()(*mean));
+            let error = error.map_or(String::new(), |error| format!(" ± {}", unit.shown()(error)));
+            *text += &format!("\n{name}{}{error}", unit.shown()(*mean));
         }
     }
     let note = (steps > 1).then(|| format!("means of {steps} steps; 10th to 90th percentile shaded"));
+    let has_bars = curves.iter().any(|curve| !curve.error_bars.is_empty());
     Some(Chart {
         title: title.into(),
-        note: note.unwrap_or_default(),
+        note: note.or(has_bars.then(|| "bars reach one standard error each way".into())).unwrap_or_default(),
         x_ticks: across.ticks(Axis::x, Unit::Plain),
         y_ticks: up.ticks(Axis::y, unit),
         curves,

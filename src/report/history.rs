@@ -10,8 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::bad_input;
+use crate::model::Message;
 use crate::recipe::{Recipe, Source};
-use crate::run::{Record, RunFolder, are_alike};
+use crate::run::{Record, RunFolder, SavedAnswers, are_alike};
+use crate::train::Graded;
 
 /// `samples.jsonl` can reach gigabytes, so only this much is read at each end.
 const SAMPLE_WINDOW_BYTES: u64 = 16 << 20;
@@ -24,6 +26,8 @@ pub struct History {
     pub on_gpu: Option<bool>,
     pub steps: Vec<Line>,
     pub evals: Vec<Line>,
+    /// The last evaluation's, where the run kept them.
+    pub answers: Vec<Graded>,
 }
 
 /// One line of `metrics.jsonl` or `eval.jsonl`.
@@ -45,15 +49,19 @@ pub fn column(lines: &[Line], key: &str) -> Vec<f64> {
     lines.iter().filter_map(|line| line.get(key)).collect()
 }
 
+/// A line of `samples.jsonl`. A warm start's rows have no group, and were not scored.
 #[derive(Deserialize)]
 pub struct Sample {
     pub step: u32,
-    pub group: u64,
+    pub group: Option<u64>,
     pub prompt: String,
     pub completion: String,
     pub answer: Option<String>,
     pub reward: Option<f64>,
+    #[serde(default)]
     pub truncated: bool,
+    #[serde(default)]
+    pub messages: Vec<Message>,
 }
 
 impl History {
@@ -66,12 +74,15 @@ impl History {
         let record = folder.holds_run().then(|| Record::read(&folder)).transpose()?;
         let mut baseline = record.as_ref().map(Record::baseline).transpose()?.unwrap_or_default();
         let recipe = || Source::File(folder.recipe()).load_on(&mut baseline, &[]);
+        let evals = read_in_step_order(&folder.evaluations())?;
+        let answers = evals.last().map(|line| read_lines(&SavedAnswers(&folder).path(line.step.into()), 0, u64::MAX));
         Ok(Self {
             name: path.components().as_path().display().to_string(),
             recipe: folder.recipe().exists().then(recipe).transpose()?,
             on_gpu: record.map(|record| record.on_gpu),
             steps: read_in_step_order(&folder.metrics())?,
-            evals: read_in_step_order(&folder.evaluations())?,
+            evals,
+            answers: answers.transpose()?.unwrap_or_default(),
             folder,
         })
     }
@@ -90,15 +101,26 @@ impl History {
         &self.steps[self.steps.len() - self.window()..]
     }
 
-    /// The steps and accuracies of the evaluations that were made like the last.
-    pub fn comparable_evals(&self) -> impl Iterator<Item = (u32, f64)> {
-        let is_like_last = |line: &&Line| self.evals.last().is_some_and(|last| are_alike(&line.fields, &last.fields));
-        self.evals.iter().filter(is_like_last).filter_map(|line| Some((line.step, line.get("accuracy")?)))
+    /// The evaluations that were made like the last.
+    pub fn comparable_evals(&self) -> impl Iterator<Item = &Line> {
+        self.evals.iter().filter(|line| self.evals.last().is_some_and(|last| are_alike(&line.fields, &last.fields)))
     }
 
-    /// The best of those; the latest among equals.
-    pub fn best_eval(&self) -> Option<(u32, f64)> {
-        self.comparable_evals().max_by(|a, b| a.1.total_cmp(&b.1))
+    /// The best of those, with its accuracy; the latest among equals.
+    pub fn best_eval(&self) -> Option<(&Line, f64)> {
+        let scored = self.comparable_evals().filter_map(|line| Some((line, line.get("accuracy")?)));
+        scored.max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// Whether it learns from the data's own replies, and samples none.
+    pub fn is_warm_start(&self) -> bool {
+        let samples_nothing = || self.steps.last().is_some_and(|line| !line.fields.contains_key("response_tokens"));
+        self.recipe.as_ref().map_or_else(samples_nothing, |recipe| recipe.sft.is_some())
+    }
+
+    /// Whether the last steps have this metric.
+    pub fn measures(&self, key: &str) -> bool {
+        self.late().iter().any(|line| line.get(key).is_some())
     }
 }
 

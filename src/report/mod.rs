@@ -1,6 +1,7 @@
 //! `grpo report`: what one or more runs did, for a terminal or as a page.
 
 mod advice;
+mod answers;
 mod chart;
 mod history;
 mod numbers;

@@ -1,9 +1,5 @@
 //! Statistics of a column of metrics, and how values read.
 
-pub fn mean(values: &[f64]) -> Option<f64> {
-    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
-}
-
 /// Interpolates between the two nearest values.
 pub fn quantile(values: &[f64], share: f64) -> Option<f64> {
     let mut sorted = values.to_vec();
@@ -11,38 +7,6 @@ pub fn quantile(values: &[f64], share: f64) -> Option<f64> {
     let position = share * sorted.len().checked_sub(1)? as f64;
     let (below, above) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
     Some(below + (above - below) * position.fract())
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trend {
-    Rising,
-    Flat,
-    Falling,
-}
-
-impl Trend {
-    /// A change counts once it passes two standard errors. Under three values a side say nothing.
-    pub fn between(early: &[f64], late: &[f64]) -> Option<Self> {
-        let with_variance = |values: &[f64]| {
-            let (centre, count) = (mean(values).filter(|_| values.len() >= 3)?, values.len() as f64);
-            Some((centre, values.iter().map(|value| (value - centre).powi(2)).sum::<f64>() / (count - 1.0) / count))
-        };
-        let ((before, early_variance), (after, late_variance)) = (with_variance(early)?, with_variance(late)?);
-        let noise = 2.0 * (early_variance + late_variance).sqrt() + 1e-9 * before.abs();
-        Some(match after - before {
-            change if change > noise => Self::Rising,
-            change if change < -noise => Self::Falling,
-            _ => Self::Flat,
-        })
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rising => "rising",
-            Self::Flat => "flat",
-            Self::Falling => "falling",
-        }
-    }
 }
 
 /// Three significant digits, or the whole part where that is longer.
@@ -83,14 +47,6 @@ mod tests {
         assert_eq!(quantile(&[4.0, 1.0, 3.0, 2.0], 0.5), Some(2.5));
         assert_eq!(quantile(&Vec::from_iter((0..=100).map(f64::from)), 0.95), Some(95.0));
         assert_eq!(quantile(&[], 0.5), None);
-    }
-
-    #[test]
-    fn a_change_within_the_noise_is_flat() {
-        assert_eq!(Trend::between(&[0.1, 0.5, 0.3], &[0.2, 0.6, 0.4]), Some(Trend::Flat));
-        assert_eq!(Trend::between(&[0.29, 0.31, 0.3], &[0.39, 0.41, 0.4]), Some(Trend::Rising));
-        assert_eq!(Trend::between(&[0.35; 3], &[0.35; 7]), Some(Trend::Flat));
-        assert_eq!(Trend::between(&[0.1], &[0.9]), None);
     }
 
     #[test]

@@ -8,16 +8,14 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use super::advice::{self, Advice};
-use super::chart::{self, Chart, Unit};
-use super::history::{self, History, Line, Sample};
-use super::numbers::{number, thousands};
+use super::answers::{self, Section};
+use super::chart::{self, Chart, Plot, Unit};
+use super::history::{self, History};
 use super::tables::{self, STAGES, Table};
-use crate::console::ending;
 
 /// The stylesheet has this many colours for runs.
 const COLOURS: usize = 6;
-const PROMPTS_SHOWN: usize = 3;
-const ANSWERS_SHOWN: usize = 8;
+const WRONG_PROBLEMS_SHOWN: usize = 12;
 
 #[derive(Serialize)]
 struct Page<'a> {
@@ -34,41 +32,31 @@ struct Run<'a> {
     name: &'a str,
     advice: Vec<Advice>,
     times: Option<Chart>,
-    sampled_steps: Vec<SampledStep>,
-}
-
-#[derive(Serialize)]
-struct SampledStep {
-    step: String,
-    groups: Vec<Group>,
-}
-
-#[derive(Serialize)]
-struct Group {
-    prompt: String,
-    reference: Option<String>,
-    answers: Vec<Answer>,
-}
-
-#[derive(Serialize)]
-struct Answer {
-    text: String,
-    /// The end of the text, where the result usually stands.
-    ending: String,
-    reward: String,
-    rewarded: bool,
-    truncated: bool,
+    is_warm_start: bool,
+    sampled_steps: Vec<Section>,
+    wrong: Option<Section>,
 }
 
 pub fn render(runs: &[History]) -> Result<String> {
-    let steps: fn(&History) -> &[Line] = |run| &run.steps;
-    let charts = [
-        chart::curves("Reward", runs, steps, "reward", Unit::Plain),
-        chart::curves("Accuracy in evaluation", runs, |run| &run.evals, "accuracy", Unit::Share),
-        chart::curves("Answer length in tokens", runs, steps, "response_tokens", Unit::Plain),
-        chart::curves("Groups with signal", runs, steps, "groups_with_signal", Unit::Share),
-        chart::curves("Entropy", runs, steps, "entropy", Unit::Plain),
-        chart::curves("Log-prob gap", runs, steps, "logprob_gap", Unit::Plain),
+    let of_steps = |title, key, unit| Plot { title, log: |run| &run.steps, key, error_key: None, unit };
+    let plots = [
+        of_steps("Reward", "reward", Unit::Plain),
+        Plot { log: |run| if run.is_warm_start() { &run.steps } else { &[] }, ..of_steps("Loss", "loss", Unit::Plain) },
+        Plot {
+            title: "Accuracy in evaluation",
+            log: |run| &run.evals,
+            key: "accuracy",
+            error_key: Some("standard_error"),
+            unit: Unit::Share,
+        },
+        of_steps("Answer length in tokens", "response_tokens", Unit::Plain),
+        of_steps("KL to the teacher", "teacher_kl", Unit::Plain),
+        of_steps("Turns", "turns", Unit::Plain),
+        of_steps("Tool calls", "tool_calls", Unit::Plain),
+        of_steps("Tool errors", "tool_errors", Unit::Share),
+        of_steps("Groups with signal", "groups_with_signal", Unit::Share),
+        of_steps("Entropy", "entropy", Unit::Plain),
+        of_steps("Log-prob gap", "logprob_gap", Unit::Plain),
     ];
     let time_limit = chart::time_limit(runs);
     let described = runs.iter().map(|run| {
@@ -78,8 +66,10 @@ pub fn render(runs: &[History]) -> Result<String> {
             times: chart::stage_times(if runs.len() > 1 { &run.name } else { "Time by stage" }, run, time_limit),
             sampled_steps: history::first_and_last_samples(&run.folder)?
                 .iter()
-                .map(|step| sampled_step(step))
+                .map(|step| answers::sampled(step))
                 .collect(),
+            is_warm_start: run.is_warm_start(),
+            wrong: answers::wrong(run, WRONG_PROBLEMS_SHOWN),
         })
     });
     let page = Page {
@@ -88,7 +78,7 @@ pub fn render(runs: &[History]) -> Result<String> {
         stages: STAGES.map(|(name, _)| name),
         runs: described.collect::<Result<_>>()?,
         tables: tables::all(runs),
-        charts: charts.into_iter().flatten().collect(),
+        charts: plots.into_iter().filter_map(|plot| chart::curves(plot, runs)).collect(),
     };
     // The name's ending turns on escaping of every value.
     let values = template_value(serde_json::to_value(page)?);
@@ -105,28 +95,5 @@ fn template_value(json: Json) -> Value {
         Json::Object(fields) => {
             BTreeMap::from_iter(fields.into_iter().map(|(key, field)| (key, template_value(field)))).into()
         }
-    }
-}
-
-fn sampled_step(samples: &[Sample]) -> SampledStep {
-    let groups = samples.chunk_by(|a, b| a.group == b.group).take(PROMPTS_SHOWN).map(|group| Group {
-        prompt: group[0].prompt.clone(),
-        reference: group[0].answer.clone(),
-        answers: group.iter().take(ANSWERS_SHOWN).map(answer).collect(),
-    });
-    SampledStep { step: thousands(samples[0].step.into()), groups: groups.collect() }
-}
-
-fn answer(sample: &Sample) -> Answer {
-    Answer {
-        text: sample.completion.clone(),
-        ending: ending(sample.completion.trim_end(), 50),
-        reward: match sample.reward {
-            Some(reward) if reward.fract() == 0.0 => thousands(reward),
-            Some(reward) => number(reward),
-            None => "none".into(),
-        },
-        rewarded: sample.reward > Some(0.0),
-        truncated: sample.truncated,
     }
 }

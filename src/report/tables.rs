@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::history::{History, Line, column};
-use super::numbers::{Trend, mean, number, percent, quantile, seconds, thousands};
+use super::numbers::{number, percent, quantile, seconds, thousands};
 use crate::console::ending;
 use crate::recipe::Recipe;
+use crate::trend::{Trend, mean};
 
 /// The parts of a step: what people read, and the metric.
 pub const STAGES: [(&str, &str); 6] = [
@@ -52,7 +53,7 @@ impl Table {
 }
 
 pub fn all(runs: &[History]) -> Vec<Table> {
-    let tables = [overview(runs), learning(runs), stage_times(runs), times_between_steps(runs)];
+    let tables = [overview(runs), learning(runs), sources(runs), stage_times(runs), times_between_steps(runs)];
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }
 
@@ -69,12 +70,16 @@ fn overview(runs: &[History]) -> Table {
     let mut table = Table::new("Run", &[""]);
     table.add("model", runs, |run| Some([short_path(&run.recipe.as_ref()?.model.name)]));
     table.add("rollout", runs, |run| {
-        let recipe @ Recipe { rollout, .. } = run.recipe.as_ref()?;
+        let recipe @ Recipe { rollout, .. } = run.recipe.as_ref().filter(|recipe| recipe.sft.is_none())?;
         let matched = if recipe.matched() { ", matched" } else { "" };
         Some([format!("{} x {}, {}{matched}", rollout.prompts, rollout.answers, recipe.engine_format())])
     });
+    table.add("warm start", runs, |run| Some([format!("{} rows a step", run.recipe.as_ref()?.sft.as_ref()?.batch)]));
+    table.add("teacher", runs, |run| Some([short_path(&run.recipe.as_ref()?.teacher.as_ref()?.name)]));
     table.add("loss", runs, |run| {
-        run.recipe.as_ref().map(|recipe| [format!("{}, lr {:e}", recipe.loss.kind, recipe.optimizer.lr)])
+        let recipe = run.recipe.as_ref()?;
+        let kind = if run.is_warm_start() { "sft".into() } else { recipe.loss.kind.to_string() };
+        Some([format!("{kind}, lr {:e}", recipe.optimizer.lr)])
     });
     add_other_differences(&mut table, runs);
     table.add("steps", runs, |run| {
@@ -89,20 +94,26 @@ fn overview(runs: &[History]) -> Table {
         let speed = total(&run.steps, "tokens_generated") / total(&run.steps, "rollout_time_s");
         speed.is_normal().then(|| [format!("{} tokens/s", number(speed))])
     });
+    table.add("training speed", runs, |run| {
+        let speed = total(&run.steps, "tokens_trained") / total(&run.steps, "step_time_s");
+        (run.is_warm_start() && speed.is_normal()).then(|| [format!("{} tokens/s", number(speed))])
+    });
     table.add("peak memory", runs, |run| {
         let peak = quantile(&column(&run.steps, "peak_memory_bytes"), 1.0)?;
         Some([format!("{} GiB", number(peak / f64::from(1 << 30)))])
     });
     table.add("best accuracy", runs, |run| {
-        run.best_eval().map(|(step, best)| [format!("{} at step {}", percent(best), thousands(step.into()))])
+        run.best_eval().map(|(line, best)| [format!("{} at step {}", percent(best), thousands(line.step.into()))])
     });
     table
 }
 
 /// Every other recipe key that tells the runs apart.
 fn add_other_differences(table: &mut Table, runs: &[History]) {
-    const ALWAYS_SHOWN: [&str; 8] = [
+    const ALWAYS_SHOWN: [&str; 10] = [
         "model.name",
+        "teacher.name",
+        "sft.batch",
         "rollout.prompts",
         "rollout.answers",
         "rollout.weights",
@@ -126,43 +137,85 @@ fn short_path(name: &str) -> String {
     name.rmatch_indices('/').nth(1).map_or(name, |(slash, _)| &name[slash + 1..]).to_owned()
 }
 
+/// The keys with this prefix in any of the `lines`.
+fn keys_under<'a>(prefix: &str, lines: impl Iterator<Item = &'a Line>) -> BTreeSet<&'a String> {
+    lines.flat_map(|line| line.fields.keys()).filter(|key| key.starts_with(prefix)).collect()
+}
+
+/// A share at the last evaluation and at the first like it, and the change in points.
+fn evaluated(run: &History, key: &str) -> Option<[String; 3]> {
+    let mut shares = run.comparable_evals().filter_map(|line| line.get(key));
+    let first = shares.next()?;
+    let change = |last: f64| [percent(last), format!("{:+.1}", 100.0 * (last - first))];
+    let [end, change] = shares.last().map_or(["-".into(), String::new()], change);
+    Some([percent(first), end, change])
+}
+
+/// Of the same two evaluations. Either may be older than this figure.
+fn standard_errors(run: &History) -> Option<[String; 3]> {
+    let mut errors = run.comparable_evals().map(|line| line.get("standard_error"));
+    let (first, last) = (errors.next()?, errors.last().flatten());
+    let cell = |error: Option<f64>| error.map_or("-".into(), |error| format!("±{}", percent(error)));
+    first.or(last).map(|_| [cell(first), cell(last), String::new()])
+}
+
+/// A metric's mean at the start and at the end, and its trend.
+fn trained(run: &History, key: &str, shown: Shown) -> Option<[String; 3]> {
+    let (early, late) = (column(run.early(), key), column(run.late(), key));
+    let trend = Trend::between(&early, &late).map_or("", Trend::name);
+    let [start, end] = [mean(&early), mean(&late)];
+    let cell = |value: Option<f64>| value.map_or("-".into(), shown);
+    start.or(end).map(|_| [cell(start), cell(end), trend.into()])
+}
+
 fn learning(runs: &[History]) -> Table {
+    const METRICS: [(&str, &str, Shown); 13] = [
+        ("answer tokens", "response_tokens", number),
+        ("truncated", "truncated", percent),
+        ("groups with signal", "groups_with_signal", percent),
+        ("turns", "turns", number),
+        ("tool calls", "tool_calls", number),
+        ("tool errors", "tool_errors", percent),
+        ("episodes failed", "episodes_failed", number),
+        ("waiting for the agent", "agent_wait_s", seconds),
+        ("entropy", "entropy", number),
+        ("KL", "kl", number),
+        ("KL to the teacher", "teacher_kl", number),
+        ("gradient norm", "grad_norm", number),
+        ("log-prob gap", "logprob_gap", number),
+    ];
     let mut table = Table::new("Learning", &["start", "end", "trend"]);
-    table.add("accuracy", runs, |run| {
-        let accuracies: Vec<f64> = run.comparable_evals().map(|(_, accuracy)| accuracy).collect();
-        let (&first, later) = accuracies.split_first()?;
-        let [end, change] = later
-            .last()
-            .map_or(["-".into(), String::new()], |&last| [percent(last), format!("{:+.1}", 100.0 * (last - first))]);
-        Some([percent(first), end, change])
-    });
-    let mut add = |label: &str, key: &str, shown: Shown| {
-        table.add(label, runs, |run| {
-            let (early, late) = (column(run.early(), key), column(run.late(), key));
-            let trend = Trend::between(&early, &late).map_or("", Trend::name);
-            let [start, end] = [mean(&early), mean(&late)];
-            let cell = |value: Option<f64>| value.map_or("-".into(), shown);
-            start.or(end).map(|_| [cell(start), cell(end), trend.into()])
-        });
-    };
-    add("reward", "reward", number);
-    let keys = runs.iter().filter_map(|run| run.steps.last()).flat_map(|line| line.fields.keys());
-    let parts: BTreeSet<_> = keys.filter(|key| key.starts_with("reward/")).collect();
-    if parts.len() > 1 {
-        parts.into_iter().for_each(|key| add(key, key, number));
+    table.add("accuracy", runs, |run| evaluated(run, "accuracy"));
+    table.add("standard error", runs, standard_errors);
+    let answers = |run: &History| run.evals.last()?.fields.get("settings")?["answers"].as_u64();
+    for k in runs.iter().filter_map(answers).collect::<BTreeSet<_>>() {
+        table.add(&format!("pass@{k}"), runs, |run| evaluated(run, "pass_at_k").filter(|_| answers(run) == Some(k)));
     }
-    add("answer tokens", "response_tokens", number);
-    add("truncated", "truncated", percent);
-    add("groups with signal", "groups_with_signal", percent);
-    add("entropy", "entropy", number);
-    add("KL", "kl", number);
-    add("gradient norm", "grad_norm", number);
-    add("log-prob gap", "logprob_gap", number);
+    // Any other loss stays near 0, however well the run learns.
+    table.add("loss", runs, |run| trained(run, "loss", number).filter(|_| run.is_warm_start()));
+    table.add("reward", runs, |run| trained(run, "reward", number));
+    let parts = keys_under("reward/", runs.iter().filter_map(|run| run.steps.last()));
+    // Beside a teacher, the only reward may have no weight.
+    if parts.len() > 1 || runs.iter().any(|run| run.measures("teacher_kl")) {
+        parts.into_iter().for_each(|key| table.add(key, runs, |run| trained(run, key, number)));
+    }
+    for (label, key, shown) in METRICS {
+        table.add(label, runs, |run| trained(run, key, shown));
+    }
+    table
+}
+
+fn sources(runs: &[History]) -> Table {
+    const PREFIX: &str = "source/";
+    let mut table = Table::new("Accuracy by source", &["start", "end", "change"]);
+    for key in keys_under(PREFIX, runs.iter().filter_map(|run| run.evals.last())) {
+        table.add(&ending(&key[PREFIX.len()..].replace('\n', " "), 40), runs, |run| evaluated(run, key));
+    }
     table
 }
 
 fn time_cells(run: &History, key: &str, whole: f64) -> Option<[String; 3]> {
-    let times = column(&run.steps, key);
+    let times = Some(column(&run.steps, key)).filter(|times| times.iter().any(|&time| time > 0.0))?;
     let share = if whole > 0.0 { percent(times.iter().sum::<f64>() / whole) } else { "-".into() };
     Some([seconds(quantile(&times, 0.5)?), seconds(quantile(&times, 0.95)?), share])
 }

@@ -1,12 +1,15 @@
 //! The report for a terminal.
 
 use super::advice;
+use super::answers::{self, Group};
 use super::history::History;
 use super::tables::{self, Table};
+use crate::console::ending;
 
 const COLUMN_GAP: usize = 2;
 const RUN_GAP: &str = "     ";
 const ADVICE_WIDTH: usize = 100;
+const WRONG_PROBLEMS_SHOWN: usize = 3;
 
 pub fn render(runs: &[History]) -> String {
     let tables = tables::all(runs);
@@ -23,6 +26,12 @@ pub fn render(runs: &[History]) -> String {
         });
         paragraphs.push(lines.collect::<Vec<_>>().join("\n"));
     }
+    for run in runs {
+        let Some(wrong) = answers::wrong(run, WRONG_PROBLEMS_SHOWN) else { continue };
+        let name = if runs.len() > 1 { format!(" of {}", run.name) } else { String::new() };
+        let excerpts: String = wrong.groups.iter().map(excerpt).collect();
+        paragraphs.push(format!("Wrong answers{name}: {}{excerpts}", wrong.title));
+    }
     for run in runs.iter().filter(|run| !run.steps.is_empty()) {
         let title = if runs.len() > 1 { format!("Advice for {}", run.name) } else { "Advice".into() };
         let items = advice::for_run(run).into_iter().map(|item| bullet(&format!("{} {}", item.finding, item.cure)));
@@ -30,6 +39,20 @@ pub fn render(runs: &[History]) -> String {
         paragraphs.push(title + if items.is_empty() { "\n  Nothing stands out." } else { &items });
     }
     paragraphs.join("\n\n")
+}
+
+/// The ends of a prompt, its reference and its first answer, on a line each.
+fn excerpt(group: &Group) -> String {
+    let one_line = |text: &str, length| ending(&text.split_whitespace().collect::<Vec<_>>().join(" "), length);
+    let line = |label: &str, text: &str, length| format!("\n    {label:11}{}", one_line(text, length));
+    let answer = &group.answers[0];
+    format!(
+        "\n  {}{}{}{}",
+        one_line(group.place.as_deref().unwrap_or_default(), 80),
+        line("prompt", &group.prompt, 180),
+        group.reference.as_ref().map_or(String::new(), |reference| line("reference", reference, 80)),
+        line(if answer.truncated { "truncated" } else { "answer" }, &answer.text, 180),
+    )
 }
 
 fn width(text: &str) -> usize {

@@ -1,13 +1,17 @@
 //! Warnings about a run that is not learning, or is slower than it could be.
 
+use serde_json::Value;
+
+use super::{Collapse, RunFolder, Sampled, logs};
 use crate::backend::{KvFormat, Precision};
 use crate::console::ending;
 use crate::quant::Quantization;
 use crate::recipe::Recipe;
-use crate::train::{Batch, Metrics};
+use crate::train::{Batch, Evaluation, Metrics};
 
 /// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.14.
 pub const LARGE_GAP: f64 = 0.1;
+pub const MANY_TRUNCATED: f64 = 0.2;
 const STEPS_WITHOUT_SIGNAL: u32 = 3;
 
 /// Says each thing once, except that an update was skipped.
@@ -17,11 +21,39 @@ pub struct Advisor {
     told_of_signal: bool,
     told_of_gap: bool,
     told_of_pool: bool,
+    told_of_collapse: bool,
+    told_of_truncation: bool,
+    /// The whole run so far.
+    steps: Vec<Sampled>,
+}
+
+fn first_time(applies: bool, told: &mut bool) -> bool {
+    applies && !std::mem::replace(told, true)
 }
 
 impl Advisor {
+    /// Knows the steps that the run has logged before.
+    pub fn new(folder: &RunFolder) -> Self {
+        let mut advisor = Self::default();
+        logs::whole_lines(&folder.metrics()).iter().for_each(|line| advisor.remember(line));
+        advisor
+    }
+
+    fn remember(&mut self, line: &Value) {
+        self.steps.extend(line["step"].as_u64().zip(line.as_object()).and_then(|(step, line)| Sampled::of(step, line)));
+    }
+
+    pub fn review_evaluation(&mut self, recipe: &Recipe, evaluation: &Evaluation) -> Option<String> {
+        first_time(evaluation.truncated > MANY_TRUNCATED, &mut self.told_of_truncation).then(|| {
+            format!(
+                "{:.0}% of the evaluation's answers were truncated, so its accuracy partly measures length. {}",
+                100.0 * evaluation.truncated,
+                evaluation_cure(recipe)
+            )
+        })
+    }
+
     pub fn review(&mut self, recipe: &Recipe, batch: Option<&Batch>, metrics: &Metrics) -> Vec<String> {
-        let first_time = |applies: bool, told: &mut bool| applies && !std::mem::replace(told, true);
         let mut warnings = Vec::new();
         if metrics.updates_skipped > 0 {
             warnings.push(format!("step {}: the gradient was not finite, so its update was skipped", metrics.step));
@@ -46,6 +78,12 @@ impl Advisor {
                 "the KV pool is too small for all answers at once, so some wait and the rollout is slower. {}",
                 pool_cure(recipe)
             ));
+        }
+        self.remember(&serde_json::to_value(metrics).unwrap_or_default());
+        if let Some(collapse) = Collapse::find(&self.steps, Some(recipe))
+            && first_time(true, &mut self.told_of_collapse)
+        {
+            warnings.push(format!("step {}: {collapse} {}", metrics.step, Collapse::CURE));
         }
         warnings
     }
@@ -91,6 +129,11 @@ pub fn pool_cure(recipe: &Recipe) -> String {
     let int8_helps = recipe.rollout.kv == KvFormat::Native && recipe.memory.kv_tokens.is_none();
     let smaller_tokens = if int8_helps { ", or set `rollout.kv = \"int8\"`" } else { "" };
     format!("{more_room} `rollout.max_tokens`{smaller_tokens}")
+}
+
+pub fn evaluation_cure(recipe: &Recipe) -> String {
+    let sample = if recipe.eval.temperature == 0.0 { ", or set `eval.temperature` if greedy answers loop" } else { "" };
+    format!("Raise `eval.max_tokens` from {}{sample}", recipe.eval_max_tokens())
 }
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {

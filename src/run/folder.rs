@@ -29,6 +29,10 @@ impl RunFolder {
         self.path.join("eval.jsonl")
     }
 
+    pub fn eval_answers(&self) -> PathBuf {
+        self.path.join("eval-answers")
+    }
+
     pub fn samples(&self) -> PathBuf {
         self.path.join("samples.jsonl")
     }
@@ -65,7 +69,7 @@ impl RunFolder {
     /// What a new run would write over.
     pub fn contents(&self) -> Vec<PathBuf> {
         let logs = [self.metrics(), self.evaluations(), self.samples()];
-        let folders = [self.checkpoints(), self.model(), self.starting_model(), self.superseded()];
+        let folders = [self.checkpoints(), self.model(), self.starting_model(), self.superseded(), self.eval_answers()];
         [self.recipe()].into_iter().chain(folders).chain(logs).collect()
     }
 

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::RunFolder;
+use super::evaluations::Conditions;
 use super::tracker::Tracker;
 use crate::data::Problem;
 use crate::inputs::Inputs;
@@ -27,12 +28,12 @@ pub struct Logs {
     events: tensorboard::Writer,
     tracker: Tracker,
     /// Of the evaluations that this process makes.
-    conditions: String,
+    conditions: Conditions,
 }
 
 impl Logs {
     /// Keeps the lines up to `last_step`, or none, so that a resumed run logs each step once.
-    pub fn open(folder: &RunFolder, last_step: Option<u64>, conditions: String, tracker: Tracker) -> Result<Self> {
+    pub fn open(folder: &RunFolder, last_step: Option<u64>, conditions: Conditions, tracker: Tracker) -> Result<Self> {
         let mut logs = Self {
             metrics: Log::open(folder.metrics(), last_step)?,
             evaluations: Log::open(folder.evaluations(), last_step)?,
@@ -138,7 +139,8 @@ struct EvaluationLine<'a> {
     step: u64,
     #[serde(flatten)]
     evaluation: &'a Evaluation,
-    conditions: &'a str,
+    #[serde(flatten)]
+    conditions: &'a Conditions,
 }
 
 #[derive(Serialize)]

@@ -2,7 +2,9 @@
 
 mod adapter;
 mod advice;
+mod answers;
 mod checkpoint;
+mod collapse;
 mod evaluations;
 mod export;
 mod final_model;
@@ -21,7 +23,9 @@ mod summary;
 mod superseded;
 mod tracker;
 
-pub use advice::{LARGE_GAP, gap_cure, pool_cure};
+pub use advice::{LARGE_GAP, MANY_TRUNCATED, evaluation_cure, gap_cure, pool_cure};
+pub use answers::SavedAnswers;
+pub use collapse::{Collapse, Sampled};
 pub use evaluations::are_alike;
 pub use export::{Trained, Which};
 pub use folder::RunFolder;

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::advice::Advisor;
+use super::answers::SavedAnswers;
 use super::evaluations::Evaluations;
 use super::lock::Lock;
 use super::logs::Logs;
@@ -37,6 +38,7 @@ impl Session<'_, '_> {
         let Err(error) = self.train() else {
             self.progress.begin("checkpoint");
             self.saver.wait()?;
+            self.prune_answers()?;
             return Ok(self.summary);
         };
         // After any other failure the device's state is in doubt, and the checkpoints that exist are the safe ones.
@@ -53,15 +55,16 @@ impl Session<'_, '_> {
     }
 
     fn train(&mut self) -> Result<()> {
+        self.prune_answers()?;
+        let mut advisor = Advisor::new(&self.lock.folder);
         // Before step 1, or because the run stopped during this step's evaluation.
         if !Evaluations::read(&self.lock.folder).has(self.trainer.state.step)
             && let Some((evaluation, seconds)) = self.evaluate_if_due()?
         {
-            self.announce(&evaluation);
+            self.announce(&evaluation, &mut advisor);
             self.summary.add("eval", seconds);
         }
         self.progress.restart_clock();
-        let mut advisor = Advisor::default();
         while self.trainer.state.step < self.trainer.recipe.steps {
             self.trainer.interrupt.check()?;
             self.lock.check()?;
@@ -98,7 +101,7 @@ impl Session<'_, '_> {
 
         self.progress.finish_step(&metrics);
         if let Some((evaluation, _)) = evaluation {
-            self.announce(evaluation);
+            self.announce(evaluation, advisor);
         }
         self.summary.add_step(&metrics);
         advisor.review(recipe, batch.as_ref(), &metrics).iter().for_each(|warning| self.progress.warn(warning));
@@ -148,18 +151,38 @@ impl Session<'_, '_> {
         let mut watch = self.progress.watch("eval", interrupt);
         let evaluation =
             timed(&mut seconds, || evaluate(&mut *backend.engine(), self.inputs.evaluation_set(), &mut watch))?;
-        self.logs.write_evaluation(state.step, &evaluation)?;
+        drop(watch);
+        let step = state.step;
+        self.lock.check()?;
+        SavedAnswers(&self.lock.folder).write(step, &evaluation)?;
+        self.logs.write_evaluation(step, &evaluation)?;
+        self.prune_answers()?;
         Ok(Some((evaluation, seconds)))
     }
 
-    fn announce(&self, evaluation: &Evaluation) {
+    fn prune_answers(&self) -> Result<()> {
+        self.lock.check()?;
+        SavedAnswers(&self.lock.folder).prune()
+    }
+
+    fn announce(&self, evaluation: &Evaluation, advisor: &mut Advisor) {
+        let percent = |share: Option<f64>| share.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share));
+        let error = evaluation.standard_error.map_or(String::new(), |error| format!(" ± {:.1}", 100.0 * error));
+        let passed = match self.trainer.recipe.eval.answers {
+            1 => String::new(),
+            answers => format!(", pass@{answers} {}", percent(evaluation.pass_at_k)),
+        };
         self.progress.note(format!(
-            "eval at step {}: accuracy {:.1}% on {} problems, {:.1}% truncated",
+            "eval at step {}: accuracy {}{error} on {} problems{passed}, {} truncated",
             self.trainer.state.step,
-            100.0 * evaluation.accuracy,
+            percent(evaluation.accuracy),
             evaluation.problems,
-            100.0 * evaluation.truncated
+            percent(Some(evaluation.truncated))
         ));
+        advisor
+            .review_evaluation(self.trainer.recipe, evaluation)
+            .iter()
+            .for_each(|warning| self.progress.warn(warning));
     }
 
     fn save_before_leaving(&mut self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::evaluations;
+use super::evaluations::Conditions;
 use super::final_model::write_final_model;
 use super::lock::Lock;
 use super::logs::Logs;
@@ -98,13 +98,9 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     claim_folder(&lock, &record, recipe, &inputs.model.files, step)?;
 
     let tracker = Tracker::start(recipe, folder, step > 0);
+    let conditions = Conditions::new(recipe, &record.origin, inputs.rewards.names())?;
     let session = Session {
-        logs: Logs::open(
-            folder,
-            (step > 0).then_some(step),
-            evaluations::conditions(recipe, &record.origin)?,
-            tracker,
-        )?,
+        logs: Logs::open(folder, (step > 0).then_some(step), conditions, tracker)?,
         saver: Saver::new(
             &lock,
             inputs.setup().trained_layout(),

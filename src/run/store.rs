@@ -101,14 +101,16 @@ impl Store<'_> {
 
 /// Of the names in `folder` that are `prefix` and a step in six digits, the steps, ascending.
 pub fn steps_in(folder: &Path, prefix: &str) -> Result<Vec<u64>> {
-    let step =
-        |name: &String| name.strip_prefix(prefix)?.parse().ok().filter(|step| *name == format!("{prefix}{step:06}"));
-    let mut steps: Vec<u64> = list(folder)?.iter().filter_map(step).collect();
+    let mut steps: Vec<u64> = list(folder)?.iter().filter_map(|name| step_of(name, prefix)).collect();
     steps.sort_unstable();
     Ok(steps)
 }
 
-fn list(folder: &Path) -> Result<Vec<String>> {
+pub fn step_of(name: &str, prefix: &str) -> Option<u64> {
+    name.strip_prefix(prefix)?.parse().ok().filter(|step| name == format!("{prefix}{step:06}"))
+}
+
+pub fn list(folder: &Path) -> Result<Vec<String>> {
     if !folder.exists() {
         return Ok(Vec::new());
     }

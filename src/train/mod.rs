@@ -20,7 +20,7 @@ mod weigh;
 use anyhow::Result;
 
 pub use batch::Batch;
-pub use evaluate::{Evaluation, evaluate};
+pub use evaluate::{Evaluation, Graded, accuracy_reward, evaluate};
 pub use metrics::Metrics;
 pub use monitor::{Observer, timed};
 pub use optimizer::start_adapter;

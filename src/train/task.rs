@@ -51,6 +51,7 @@ pub struct ProblemSet<'a> {
     pub problems: &'a [Problem],
     pub rewards: &'a mut Rewards,
     pub sampling: Sampling,
+    pub max_tokens: usize,
 }
 
 impl Task for ProblemSet<'_> {
@@ -66,7 +67,7 @@ impl Task for ProblemSet<'_> {
             forced_lengths: None,
         };
         let options = Options {
-            max_tokens: self.recipe.rollout.max_tokens,
+            max_tokens: self.max_tokens,
             sampling: self.sampling,
             stop_ids: &self.model.stop_ids,
             stop_text: StopStrings::new(&self.model.tokenizer, &self.recipe.rollout.stop),
@@ -167,7 +168,14 @@ mod tests {
         let prompt_ids = model.tokenizer.encode(&prompt, false).unwrap();
         let problems = &[Problem { prompt, prompt_ids, answer: Some("5".into()), ..Problem::default() }];
         let rewards = &mut Rewards::start(&recipe).unwrap();
-        let mut set = ProblemSet { recipe: &recipe, model: &model, problems, rewards, sampling: Sampling::GREEDY };
+        let mut set = ProblemSet {
+            recipe: &recipe,
+            model: &model,
+            problems,
+            rewards,
+            sampling: Sampling::GREEDY,
+            max_tokens: 100,
+        };
 
         let mut engine = Scripted(model.tokenizer.encode(reply, false).unwrap());
         let draws = [Draw { problem: 0, seeds: vec![0] }];

@@ -85,7 +85,7 @@ fn another_build_or_kernel_path_earns_a_notice() {
 
 #[test]
 fn only_like_evaluations_are_ranked() {
-    for change in ["eval.problems=1", "rollout.max_tokens=2"] {
+    for change in ["eval.problems=1", "rollout.max_tokens=2", "eval.temperature=1"] {
         let project = project();
         let each_step = ["data.eval=test.jsonl", "eval.every=1", "checkpoint.every=1"];
         let set_accuracies = |accuracies: &[f64]| {

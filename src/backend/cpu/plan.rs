@@ -63,10 +63,10 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
     let costs = Costs::new(setup);
     let limit = setup.memory.gib.map(|gib| (gib * GIB) as usize).or(machine_bytes.map(|bytes| bytes as usize));
     let limit = limit.unwrap_or(usize::MAX);
-    let Workload { prompts, answers_per_prompt, longest_prompt, max_tokens } = setup.workload;
+    let Workload { prompts, answers_per_prompt, longest_prompt, max_tokens, .. } = setup.workload;
     let paged = |tokens: usize| tokens.next_multiple_of(PAGE_TOKENS);
     let prefix = longest_prompt.saturating_sub(1);
-    let (least_rows, least_kv) = (prefix + max_tokens, paged(prefix) + paged(max_tokens));
+    let (least_rows, least_kv) = (prefix + max_tokens, paged(prefix) + paged(setup.workload.longest_decode()));
     let asked_rows = setup.memory.micro_batch_tokens.map(|rows| rows.max(least_rows));
     let asked_kv = setup.memory.kv_tokens.map(|tokens| paged(tokens).max(least_kv));
 

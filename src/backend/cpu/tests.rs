@@ -37,7 +37,13 @@ impl Fixture {
             kv: KvFormat::Native,
             max_graph_batch: 0,
             training: Some(Training::default()),
-            workload: Workload { prompts: 3, answers_per_prompt: 2, longest_prompt: 70, max_tokens: 70 },
+            workload: Workload {
+                prompts: 3,
+                answers_per_prompt: 2,
+                longest_prompt: 70,
+                max_tokens: 70,
+                eval_max_tokens: 0,
+            },
             memory: MemoryLimits::default(),
             teacher: None,
             earlier_plan: None,
@@ -342,7 +348,8 @@ fn a_dropped_gradient_leaves_no_trace() {
 fn the_plan_fits_the_limit_or_says_why_not() {
     let mut setup = Fixture::new(&TinyModel::qwen2()).setup;
     setup.config = Config::read("bench/qwen3-0.6b.json".as_ref()).unwrap();
-    setup.workload = Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens: 1024 };
+    setup.workload =
+        Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens: 1024, eval_max_tokens: 0 };
     let on_machine = |setup: &Setup, gib: u64| plan::plan(setup, Some(gib << 30));
     let roomy = on_machine(&setup, 64).unwrap();
     assert_eq!(roomy.plan, on_machine(&setup, 32).unwrap().plan);

@@ -114,9 +114,10 @@ pub fn plan(setup: &Setup, room: Room) -> Result<Planned> {
     let Workload { longest_prompt, max_tokens, .. } = setup.workload;
     let least_kv = engine::pages_per_row(setup) * PAGE_TOKENS;
     let (least_rows, asked) = (longest_prompt + max_tokens - 1, setup.memory);
-    for (key, value, least) in
-        [("micro_batch_tokens", asked.micro_batch_tokens, least_rows), ("kv_tokens", asked.kv_tokens, least_kv)]
-    {
+    for (key, value, least, max_tokens) in [
+        ("micro_batch_tokens", asked.micro_batch_tokens, least_rows, max_tokens),
+        ("kv_tokens", asked.kv_tokens, least_kv, setup.workload.longest_decode()),
+    ] {
         if let Some(value) = value.filter(|&value| value < least) {
             return Err(bad_input!(
                 "memory.{key} = {value} cannot hold the longest prompt ({longest_prompt} tokens) with one answer \

@@ -110,7 +110,7 @@ impl Weights {
             let storage = carve_storage(carver, shape, setup);
             weights.matrices.insert(key, Matrix { shape, offset: range.start, parts, storage, training });
         }
-        let positions = setup.workload.longest_prompt + setup.workload.max_tokens;
+        let positions = setup.workload.longest_prompt + setup.workload.longest_decode();
         for &AttentionSpec { heads, rotary } in config.layers.iter().filter_map(LayerSpec::attention) {
             if weights.cos_sin.iter().all(|(known, _)| *known != rotary) {
                 weights.cos_sin.push((rotary, carver.take(positions * Rotary::width(heads.dim))));

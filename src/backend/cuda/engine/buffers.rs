@@ -30,7 +30,7 @@ pub fn capacity(setup: &Setup, kv_tokens: usize) -> Capacity {
 
 /// The most pages that one sequence reads.
 pub fn pages_per_row(setup: &Setup) -> usize {
-    setup.workload.longest_prompt.div_ceil(PAGE_TOKENS) + setup.workload.max_tokens.div_ceil(PAGE_TOKENS)
+    setup.workload.longest_prompt.div_ceil(PAGE_TOKENS) + setup.workload.longest_decode().div_ceil(PAGE_TOKENS)
 }
 
 /// A layer's mixer, with what it remembers of earlier tokens.

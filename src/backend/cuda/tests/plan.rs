@@ -14,7 +14,7 @@ fn qwen3(size: &str, lora: bool, gib: Option<f64>, max_tokens: usize) -> Setup {
             lora: lora.then_some(Lora { rank: 16, alpha: 32.0, merged: true }),
             ..Training::default()
         }),
-        workload: Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens },
+        workload: Workload { prompts: 32, answers_per_prompt: 8, longest_prompt: 200, max_tokens, eval_max_tokens: 0 },
         memory: MemoryLimits { gib, ..MemoryLimits::default() },
         ..setup(config)
     }
