@@ -2,15 +2,19 @@
 #include "prelude.cuh"
 
 struct LookupParams {
-    const half* embedding;  // [vocab, HIDDEN]
+    const half* embedding;  // [ids, HIDDEN]: all of the vocabulary, or a slice
     const u32* tokens;      // [rows]
-    float* residual;        // [rows, HIDDEN]
+    float* residual;        // [rows, HIDDEN]; rows whose token is outside the slice are left alone
+    int first_id;
+    int ids;
 };
 
 KERNEL(THREADS) lookup(const LookupParams p) {
+    const int id = (int)p.tokens[blockIdx.x] - p.first_id;
+    if (id < 0 || id >= p.ids) return;
     for (int column = PER_THREAD * threadIdx.x; column < HIDDEN; column += PER_THREAD * THREADS) {
         float values[PER_THREAD];
-        load<PER_THREAD>(values, p.embedding + (u64)p.tokens[blockIdx.x] * HIDDEN + column);
+        load<PER_THREAD>(values, p.embedding + (u64)id * HIDDEN + column);
         UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] *= MULTIPLIER;
         store<PER_THREAD>(p.residual + (u64)blockIdx.x * HIDDEN + column, values);
     }

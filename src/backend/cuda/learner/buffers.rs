@@ -8,7 +8,7 @@ use crate::backend::cuda::offload::Staging;
 use crate::backend::cuda::ops::{AttentionTile, ResidualGradient, RowScores, SumRows, UnitFormat};
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{MemoryPlan, Setup};
-use crate::model::{LayerSpec, Layout, Mixer};
+use crate::model::{Joined, LayerSpec, Layout, Mixer, Role};
 
 /// A `Packed` micro-batch on the device.
 #[derive(Clone, Copy)]
@@ -122,10 +122,20 @@ impl LearnerBuffers {
     }
 }
 
-/// The elements of the largest matrix in `Storage::Quantized`.
+/// The most rows of a quantized embedding or head that are dequantized at once. Each slice starts aligned.
+pub fn vocabulary_slice_rows(hidden: usize) -> usize {
+    const SLICE_ELEMENTS: usize = if cfg!(test) { 1 << 14 } else { 1 << 28 };
+    (SLICE_ELEMENTS / hidden / 128).max(1) * 128
+}
+
+/// The most elements that are dequantized at once, from matrices in `Storage::Quantized`.
 fn largest_quantized_only(setup: &Setup) -> usize {
-    let layout = Layout::model(&setup.config);
-    let shapes = layout.parameters().map(|parameter| matrix_shape(parameter, &setup.weights));
-    let quantized = shapes.filter(|shape| shape.format != UnitFormat::NATIVE && setup.holds_weights_once());
-    quantized.map(|shape| shape.rows * shape.columns).max().unwrap_or(0)
+    let elements = |parameter: Joined<'_>| {
+        let shape = matrix_shape(parameter, &setup.weights);
+        let most_rows =
+            if parameter.role() == Role::Vocabulary { vocabulary_slice_rows(shape.columns) } else { shape.rows };
+        let is_quantized_only = shape.format != UnitFormat::NATIVE && setup.holds_weights_once();
+        is_quantized_only.then_some(shape.rows.min(most_rows) * shape.columns)
+    };
+    Layout::model(&setup.config).parameters().filter_map(elements).max().unwrap_or(0)
 }

@@ -59,7 +59,12 @@ impl Pass<'_> {
                 self.score_chunk(&chunk, true)?;
             }
             let d_logits = self.vocab_wide(self.d_logits(&chunk), &chunk);
-            blas.run(gpu, Product::of(d_logits, self.weights_of(head)?), self.hidden_wide(buffers.d_normed, &chunk))?;
+            let d_normed = self.hidden_wide(buffers.d_normed, &chunk);
+            self.for_vocabulary_slices(head, |ids, weights| {
+                let weights = Operand::new(weights, ids.len(), config.hidden);
+                let product = Product::of(d_logits.columns(ids.start, ids.len()), weights);
+                blas.run(gpu, product.plus((ids.start > 0).then_some(d_normed)), d_normed)
+            })?;
             if let Some(d_head) = self.d_matrix(head) {
                 let scales = row_scales.slice(chunk.start, chunk.len());
                 kernels.softmax.scale_rows(gpu, self.stream_rows(normed, &chunk), scales)?;
@@ -78,9 +83,11 @@ impl Pass<'_> {
 
     fn score_chunk(&self, chunk: &Range<usize>, with_d_logits: bool) -> Result<()> {
         let HeadBuffers { normed, logits, .. } = self.buffers.head;
-        let head = self.weights_of(self.weights.matrix(self.config.head()))?;
-        let product = Product::of(self.hidden_wide(normed, chunk), head.transposed());
-        self.blas.run(self.gpu, product, self.vocab_wide(logits, chunk))?;
+        self.for_vocabulary_slices(self.weights.matrix(self.config.head()), |ids, weights| {
+            let weights = Operand::new(weights, ids.len(), self.config.hidden);
+            let product = Product::of(self.hidden_wide(normed, chunk), weights.transposed());
+            self.blas.run(self.gpu, product, self.vocab_wide(logits, chunk).columns(ids.start, ids.len()))
+        })?;
         let (scores, d_logits) = (self.batch.scores.slice(chunk.start, chunk.len()), self.d_logits(chunk));
         self.kernels.softmax.score(self.gpu, logits, self.temperature, scores, with_d_logits.then_some(d_logits))
     }

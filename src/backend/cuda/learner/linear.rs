@@ -1,9 +1,13 @@
 //! A linear layer over all rows, through cuBLASLt.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
+use super::buffers::vocabulary_slice_rows;
 use super::pass::Pass;
 use crate::backend::cuda::matrix::{Adapter, Matrix, MatrixTraining, Storage};
+use crate::backend::cuda::ops::EngineMatrix;
 use crate::backend::cuda::runtime::{Buffer, Half, Operand, Product};
 use crate::model::Key;
 
@@ -127,15 +131,30 @@ impl Pass<'_> {
         self.blas.run(self.gpu, product.plus(total), total)
     }
 
-    pub fn weights_of(&self, matrix: &Matrix) -> Result<Operand<Half>> {
-        Ok(Operand::new(self.in_16_bits(matrix)?, matrix.shape.rows, matrix.shape.columns))
+    /// A matrix that is held only quantized is dequantized into scratch memory, which the next such call overwrites.
+    fn weights_of(&self, matrix: &Matrix) -> Result<Operand<Half>> {
+        let Storage::Quantized(_) = matrix.storage else { return Ok(matrix.operand()) };
+        Ok(Operand::new(self.dequantize(matrix.for_engine())?, matrix.shape.rows, matrix.shape.columns))
     }
 
-    /// A matrix that is held only quantized is dequantized into scratch memory, which the next such call overwrites.
-    pub fn in_16_bits(&self, matrix: &Matrix) -> Result<Buffer<Half>> {
-        let Storage::Quantized(_) = matrix.storage else { return Ok(matrix.half()) };
-        let scratch = self.buffers.dequantized.first(matrix.elements());
-        self.kernels.quantize.dequantize(self.gpu, matrix.for_engine(), scratch)?;
+    /// Hands `work` the embedding or the head in 16 bits, with the ids of those rows. One that is held only quantized
+    /// comes in slices, as it is several times the size of any other matrix.
+    pub fn for_vocabulary_slices(
+        &self,
+        matrix: &Matrix,
+        work: impl Fn(Range<usize>, Buffer<Half>) -> Result<()>,
+    ) -> Result<()> {
+        let (vocab, most) = (matrix.shape.rows, vocabulary_slice_rows(matrix.shape.columns));
+        let Storage::Quantized(_) = matrix.storage else { return work(0..vocab, matrix.half()) };
+        (0..vocab).step_by(most).try_for_each(|first| {
+            let ids = first..vocab.min(first + most);
+            work(ids.clone(), self.dequantize(matrix.for_engine().rows(first, ids.len()))?)
+        })
+    }
+
+    fn dequantize(&self, matrix: EngineMatrix) -> Result<Buffer<Half>> {
+        let scratch = self.buffers.dequantized.first(matrix.shape.rows * matrix.shape.columns);
+        self.kernels.quantize.dequantize(self.gpu, matrix, scratch)?;
         Ok(scratch)
     }
 

@@ -64,8 +64,9 @@ impl<'a> Pass<'a> {
 
     pub fn forward(&self, for_backward: bool) -> Result<()> {
         let LearnerBuffers { residuals, layers, .. } = self.buffers;
-        let embedding = self.in_16_bits(self.weights.matrix(Key::EMBEDDING))?;
-        self.kernels.lookup.forward(self.gpu, embedding, self.batch.tokens, residuals[0])?;
+        self.for_vocabulary_slices(self.weights.matrix(Key::EMBEDDING), |ids, embedding| {
+            self.kernels.lookup.forward(self.gpu, embedding, ids.start, self.batch.tokens, residuals[0])
+        })?;
         for (layer, kept) in layers.iter().enumerate() {
             self.activate_layer(layer)?;
             self.mlp_output(layer, &kept.mlp, kept.middle, residuals[layer + 1])?;

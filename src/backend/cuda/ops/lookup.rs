@@ -4,7 +4,7 @@ use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, V
 
 kernels! {
     "lookup.cu";
-    lookup(LookupParams { embedding: Buffer<Half>, tokens: Buffer<u32>, residual: Buffer<f32> });
+    lookup(LookupParams { embedding: Buffer<Half>, tokens: Buffer<u32>, residual: Buffer<f32>, first_id: usize, ids: usize });
     lookup_backward(LookupBackwardParams {
         d_residual: Buffer<f32>,
         tokens: Buffer<u32>,
@@ -32,14 +32,17 @@ impl Lookup {
         Self { forward: compiler.kernel(&variant), backward: compiler.kernel(&variant), hidden }
     }
 
+    /// Fills the rows whose token is in `embedding`, which may be a slice of the vocabulary.
     pub fn forward(
         &self,
         gpu: &Gpu,
         embedding: Buffer<Half>,
+        first_id: usize,
         tokens: Buffer<u32>,
         residual: Buffer<f32>,
     ) -> Result<()> {
-        let params = LookupParams { embedding, tokens, residual: residual.first(tokens.len() * self.hidden) };
+        let (residual, ids) = (residual.first(tokens.len() * self.hidden), embedding.len() / self.hidden);
+        let params = LookupParams { embedding, tokens, residual, first_id, ids };
         self.forward.launch(gpu, Grid::line(tokens.len()), params)
     }
 

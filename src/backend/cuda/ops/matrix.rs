@@ -95,6 +95,15 @@ impl EngineMatrix {
     pub fn new(shape: MatrixShape, bytes: Buffer<u8>) -> Self {
         Self { shape, bytes, low_rank: LowRankTerm::default() }
     }
+
+    /// So many of its rows, from the start of a band on.
+    pub fn rows(self, first: usize, rows: usize) -> Self {
+        assert!(first.is_multiple_of(BAND_ROWS) && self.shape.epilogue != Epilogue::SwiGlu);
+        Self::new(
+            MatrixShape { rows, ..self.shape },
+            self.bytes.skip(MatrixShape { rows: first, ..self.shape }.bytes()),
+        )
+    }
 }
 
 /// What weight_tiles.cuh needs to know.

@@ -100,7 +100,7 @@ fn lookup() {
         for rig in &rigs {
             let lookup = Lookup::new(&rig.compiler, hidden, multiplier);
             let (rows, gradient, index) = (rig.poisoned(d_out.len()), rig.put(&earlier), Lookup::index(&ids));
-            lookup.forward(&rig.gpu, rig.put_half(&table), rig.put(&ids), rows).unwrap();
+            lookup.forward(&rig.gpu, rig.put_half(&table), 0, rig.put(&ids), rows).unwrap();
             lookup.backward(&rig.gpu, rig.put(&d_out), rig.put(&ids), rig.put(&index), gradient).unwrap();
             checks.equal(format!("rows of {hidden}, {rig}"), &rig.get(rows), &value);
             let expected = sum(&d_table, &earlier);

@@ -103,3 +103,11 @@ fn an_adapter_stays_unmerged_where_two_copies_of_its_base_do_not_fit() {
     assert_eq!(plan(&resumed, H100).unwrap().plan, cramped);
     assert!(plan(&Setup { weights: Format::Q8K.into(), ..qwen3("8b", true, Some(24.0), 1024) }, H100).is_err());
 }
+
+#[test]
+fn a_quantized_base_fits_the_cards_that_people_own() {
+    for (size, gib, max_tokens) in [("8b", 12.0, 1024), ("14b", 16.0, 1024), ("32b", 24.0, 384)] {
+        let setup = qwen3(size, true, None, max_tokens).with_frozen_weights(Format::Q4K.into());
+        plan_for_size(&setup, gib).unwrap_or_else(|error| panic!("{size}: {error}"));
+    }
+}
