@@ -87,3 +87,14 @@ fn the_end_of_a_wrapped_text_model_is_a_stop_id() {
     fs::write(folder.path().join("config.json"), r#"{"text_config": {"eos_token_id": 9}}"#).unwrap();
     assert_eq!(super::stops::eos_ids(folder.path(), &tokenizer, 320).unwrap(), [EOS, 9]);
 }
+
+#[test]
+fn another_tokenizer_leaves_the_generation_config_s_stop_ids() {
+    let (base, tokenizer) = (folder(""), folder(""));
+    std::fs::write(base.path().join("generation_config.json"), r#"{"eos_token_id": [9]}"#).unwrap();
+    let mut model = Model::open(base.path()).unwrap();
+    for _ in 0..2 {
+        model.take_tokenizer(tokenizer.path()).unwrap();
+        assert!(model.stop_ids.contains(&9), "{:?}", model.stop_ids);
+    }
+}

@@ -67,7 +67,7 @@ impl Model {
     /// Takes the tokenizer and the chat template in `folder` in place of its own.
     pub fn take_tokenizer(&mut self, folder: &Path) -> Result<()> {
         self.tokenizer = Tokenizer::open(folder, self.config.vocab)?;
-        self.eos_ids = stops::eos_ids(&self.folder, &self.tokenizer, self.config.vocab)?;
+        self.eos_ids = stops::eos_ids_among(&self.files, &self.tokenizer, self.config.vocab);
         self.stop_ids = stops::with_end_of_turn(&self.eos_ids, &self.tokenizer);
         self.files.take_tokenizer(ModelFiles::read(folder)?);
         self.folder = folder.into();

@@ -40,6 +40,17 @@ pub fn eos_ids(folder: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Vec
     Ok(ids.into_iter().filter(|&id| (id as usize) < vocab).collect())
 }
 
+/// As `eos_ids`, from files that it has already read without fault.
+pub fn eos_ids_among(files: &ModelFiles, tokenizer: &Tokenizer, vocab: usize) -> Vec<u32> {
+    let mut ids = BTreeSet::from_iter(tokenizer.special_id("eos_token"));
+    for file in ["config.json", GENERATION_CONFIG].into_iter().filter_map(|name| files.json(name)).map(Value::Object) {
+        for listed in [&file[KEY], &file["text_config"][KEY]] {
+            ids.extend(to_list(Ids::deserialize(listed).ok()));
+        }
+    }
+    ids.into_iter().filter(|&id| (id as usize) < vocab).collect()
+}
+
 /// A base model often ships its chat model's template, and calls only the end of a document an end.
 pub fn with_end_of_turn(eos_ids: &[u32], tokenizer: &Tokenizer) -> Vec<u32> {
     let ids: BTreeSet<u32> = eos_ids.iter().copied().chain(tokenizer.end_of_turn()).collect();

@@ -6,7 +6,7 @@ use strsim::normalized_damerau_levenshtein as likeness;
 const LEAST_LIKENESS: f64 = 0.6;
 
 /// Our keys, with the names that TRL, peft and verl give to the same setting.
-const OTHER_NAMES: [(&str, &[&str]); 34] = [
+const OTHER_NAMES: [(&str, &[&str]); 37] = [
     ("steps", &["max_steps", "total_training_steps"]),
     ("model.name", &["model_name", "model_name_or_path", "path"]),
     ("model.precision", &["bf16", "fp16", "dtype", "torch_dtype"]),
@@ -14,6 +14,9 @@ const OTHER_NAMES: [(&str, &[&str]); 34] = [
     ("lora.alpha", &["lora_alpha"]),
     ("data.train", &["dataset", "dataset_name", "train_dataset", "train_files"]),
     ("data.eval", &["eval_dataset", "val_files"]),
+    ("data.config", &["dataset_config", "subset"]),
+    ("data.train_split", &["dataset_train_split", "split"]),
+    ("data.eval_split", &["dataset_test_split"]),
     ("data.prompt_field", &["prompt_key"]),
     ("data.system", &["system_prompt"]),
     ("data.thinking", &["enable_thinking"]),
