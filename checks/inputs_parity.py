@@ -20,9 +20,15 @@ import transformers
 
 Message = dict[str, Any]
 
-TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "llama3_1", "mistral_medium_3_5", "phi3"]
+# Each template's end of turn.
+TEMPLATES = dict.fromkeys(["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder"], "<|im_end|>") | {
+    "llama3_1": "<|eot_id|>",
+    "mistral_medium_3_5": "</s>",
+    "phi3": "<|end|>",
+}
 WITHOUT_TOOLS = {"phi3"}
-MARKERS = ["<|eot_id|>", "<|end|>", "</s>"]
+# Single tokens in the templates' own tokenizers.
+MARKERS = [*TEMPLATES.values(), "[/INST]", "[/TOOL_RESULTS]"]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "number"}}, "required": ["a", "b"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds <a> & b, café", "parameters": SCHEMA}}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {"b": 2.5, "a": 1}}}
@@ -65,9 +71,7 @@ def first_sample(binary: str, folder: pathlib.Path, row: Message, settings: str)
 
 def check_template(binary: str, folder: pathlib.Path, tokenizer: Any, name: str) -> None:
     tokenizer.chat_template = (importlib.resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer.eos_token = next((marker for marker in MARKERS if marker in tokenizer.chat_template), None) or (
-        "</s>" if name.startswith("mistral") else "<|im_end|>"
-    )
+    tokenizer.eos_token = TEMPLATES[name]
     tokenizer.save_pretrained(folder)
     chat, tools = (CHAT[:2] + CHAT[4:], None) if name in WITHOUT_TOOLS else (CHAT, TOOLS)
 
