@@ -49,6 +49,8 @@ class Case:
     loss: Config = field(default_factory=dict)
     lora: Config = field(default_factory=dict)
     sft: Config = field(default_factory=dict)
+    # A function of `parity_agent.py`.
+    agent: str | None = None
     teacher: Config = field(default_factory=dict)
     # The `config.json` of the model in the folder `teacher`.
     teacher_config: Config | None = None
@@ -145,4 +147,14 @@ WARM_STARTS = {
     "sft": Case(QWEN3, sft={"batch": 12}, memory={"micro_batch_tokens": 512}),
     "sft-lora": Case(GRANITE, sft={"batch": 12}, lora=LORA),
 }
-ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | WARM_STARTS
+EPISODES = {
+    "episodes": Case(QWEN3, agent="play"),
+    "episodes-rewritten": Case(LLAMA, agent="rewrite", loss={"kind": "grpo", "kl": 2.0}),
+    "episodes-cramped": Case(GRANITE, agent="play", memory={"micro_batch_tokens": 512, "kv_tokens": 2048}),
+    "episodes-gspo-lora": Case(
+        LLAMA, agent="play", lora=LORA, loss={"kind": "gspo", "updates": 2, "clip_low": 0.5, "clip_high": 0.5}
+    ),
+    "episodes-matched-teacher": Case(QWEN3, agent="play", teacher={"name": "self"}, rollout=MATCHED_Q4_K),
+    "episodes-int8-kv": Case(QWEN3, agent="play", rollout={"kv": "int8"}, limits=INT8_KV_LIMITS),
+}
+ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | WARM_STARTS | EPISODES

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import pathlib
 from collections import defaultdict
@@ -21,13 +22,27 @@ Sample = dict[str, Any]
 Errors = dict[str, list[Tensor | float]]
 
 
+def sequences(sample: Sample) -> list[Sample]:
+    """An episode's, or a plain answer in the same form."""
+    if "sequences" in sample:
+        return list(sample["sequences"])
+    prompt, completion = sample["prompt_ids"], sample["completion_ids"]
+    sampled = [0] * len(prompt) + [1] * len(completion)
+    return [{"token_ids": prompt + completion, "sampled": sampled, "logprobs": sample.get("logprobs")}]
+
+
 def distributions(model: Module, sample: Sample, temperature: float) -> Tensor:
-    logits = model(input_ids=torch.tensor([sample["prompt_ids"] + sample["completion_ids"]])).logits
-    return (logits[0, len(sample["prompt_ids"]) - 1 : -1].float() / temperature).log_softmax(-1)
+    """One for each sampled token."""
+    logits = [
+        model(input_ids=torch.tensor([each["token_ids"]])).logits[0, :-1][torch.tensor(each["sampled"][1:]).bool()]
+        for each in sequences(sample)
+    ]
+    return (torch.cat(logits).float() / temperature).log_softmax(-1)
 
 
 def log_probs(model: Module, sample: Sample, temperature: float) -> Tensor:
-    return distributions(model, sample, temperature).gather(1, torch.tensor(sample["completion_ids"])[:, None])[:, 0]
+    chosen = [token for each in sequences(sample) for token in itertools.compress(each["token_ids"], each["sampled"])]
+    return distributions(model, sample, temperature).gather(1, torch.tensor(chosen)[:, None])[:, 0]
 
 
 def sampling_bias(rows: Tensor, chosen: Tensor) -> Tensor:
@@ -128,7 +143,7 @@ class Replay:
         with torch.no_grad(), straight_through(model, quantized):
             old, reference = ([log_probs(m, s, temperature) for s in batch] for m in (model, self.start))
             rows = torch.cat([distributions(model, s, temperature) for s in batch])
-        engine = [torch.tensor(s["logprobs"]) for s in batch]
+        engine = [torch.cat([torch.tensor(each["logprobs"]) for each in sequences(s)]) for s in batch]
         weights = self.token_advantages(batch, wanted, old, metrics)
         norms = []
         for part in torch.arange(len(batch)).chunk(loss["updates"]):

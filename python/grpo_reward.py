@@ -105,27 +105,9 @@ class Call:
         return entries
 
     def reply(self, result: Any) -> None:
-        scores = [self.score(*pair) for pair in zip(self.one_for_each(result, "its result"), self.extras)]
+        scores = [read_score(*pair, self.metrics) for pair in zip(self.one_for_each(result, "its result"), self.extras)]
         for number, score in enumerate(scores, self.request["id"]):
             self.channel.send({"id": number, **score})
-
-    def score(self, entry: Any, extra: dict[str, Any]) -> dict[str, Any]:
-        fields = dict(entry) if isinstance(entry, Mapping) else {"reward": entry}
-        if "reward" not in fields:
-            raise Mistake(f"it returned a dict without the key `reward`: {entry!r:.80}")
-        given = fields.pop("reward")
-        # TRL turns None into NaN, so there NaN abstains too.
-        reward = math.nan if given is None else as_number(given)
-        if reward is None or math.isinf(reward):
-            raise Mistake(f"it returned {given!r:.80} as a reward, which is neither a finite number nor None")
-        numbers = {name: fmean(values) for name, values in self.metrics.items()}
-        for name, value in fields.items():
-            number = as_number(value)
-            if number is not None:
-                numbers[name] = number
-            elif value is not None:
-                extra[name] = value
-        return {"reward": reward, "numbers": numbers, "extra": extra}
 
     def fail(self, error: BaseException) -> None:
         numbers = [str(group["number"]) for group in self.request["groups"]]
@@ -134,6 +116,26 @@ class Call:
         if isinstance(error, TypeError) and "string indices" in str(error):
             message += "\nWhere a row's prompt is text, so are its completions. reward.messages = true gives messages"
         self.channel.send({"error": message})
+
+
+def read_score(entry: Any, extra: dict[str, Any], metrics: dict[str, list[float]]) -> dict[str, Any]:
+    """What a function returned for one answer, as the binary reads it."""
+    fields = dict(entry) if isinstance(entry, Mapping) else {"reward": entry}
+    if "reward" not in fields:
+        raise Mistake(f"it returned a dict without the key `reward`: {entry!r:.80}")
+    given = fields.pop("reward")
+    # TRL turns None into NaN, so there NaN abstains too.
+    reward = math.nan if given is None else as_number(given)
+    if reward is None or math.isinf(reward):
+        raise Mistake(f"it returned {given!r:.80} as a reward, which is neither a finite number nor None")
+    numbers = {name: fmean(values) for name, values in metrics.items()}
+    for name, value in fields.items():
+        number = as_number(value)
+        if number is not None:
+            numbers[name] = number
+        elif value is not None:
+            extra[name] = value
+    return {"reward": reward, "numbers": numbers, "extra": extra}
 
 
 def as_number(value: Any) -> float | None:

@@ -60,6 +60,7 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
     // A resumed run may change only its `[memory]` and `[eval]`.
     let is_new = setup.earlier_plan.is_none();
     let answer_lengths = |from| halves(from).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
+    let max_context = recipe.agent.as_ref().map(|agent| agent.max_context);
     let mut knobs = vec![
         knob(true, "memory.optimizer", ["auto"]),
         knob(true, "memory.micro_batch_tokens", token_counts(memory.micro_batch_tokens)),
@@ -73,6 +74,7 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
         knob(is_new && trains, "lora.base", ["q8_k", "q6_k", "q5_k", "q4_k"]),
         knob(true, "eval.max_tokens", answer_lengths(recipe.eval.max_tokens.unwrap_or(0))),
         knob(is_new, "rollout.max_tokens", answer_lengths(recipe.rollout.max_tokens)),
+        knob(is_new, "agent.max_context", answer_lengths(max_context.unwrap_or(0))),
     ];
     knobs.iter_mut().for_each(|knob| knob.retain(|change| recipe.with(std::slice::from_ref(change)).is_ok()));
     knobs

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use crate::agent::{Agent, AgentSettings};
 use crate::backend::{KvFormat, Setup};
 use crate::console;
-use crate::data::{self, Dataset, Loader, Problem, Supervision};
+use crate::data::{self, Dataset, Loader, Needs, Problem, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
 use crate::model::{Formats, Model, WeightSource};
@@ -37,6 +38,7 @@ pub struct Inputs<'r> {
     pub train: Option<Dataset>,
     pub eval: Option<Dataset>,
     pub rewards: Rewards,
+    pub agent: Option<Agent>,
 }
 
 impl<'r> Inputs<'r> {
@@ -64,7 +66,6 @@ impl<'r> Inputs<'r> {
         }
         let mut rewards = Rewards::start(recipe)?;
         let is_named = model.is_none();
-        accuracy_reward(recipe, rewards.names())?;
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
             None => Request { tokenizer: recipe.model.tokenizer.as_deref(), ..request }.open(&recipe.model.name)?,
@@ -73,6 +74,12 @@ impl<'r> Inputs<'r> {
         let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
         let teacher = teacher.map(|settings| Teacher::open(settings, &model, request)).transpose()?;
 
+        let agent = recipe.agent.as_ref().map(|settings| Agent::start(settings, recipe, &model)).transpose()?;
+        if agent.as_ref().is_some_and(|agent| agent.abilities.has_reward) {
+            rewards.start_with_agents_score()?;
+        }
+        accuracy_reward(recipe, rewards.names())?;
+
         let (train, eval) = load_data(recipe, &model, splits, false)?;
         let mut warnings = Vec::new();
         for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
@@ -80,12 +87,14 @@ impl<'r> Inputs<'r> {
                 warnings.push(warning.clone());
             }
         }
-        warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
+        if !needs(recipe).own_prompt {
+            warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
+        }
         warnings.iter().for_each(console::warn);
         rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
         // A model that is given may only be the base of the weights that are loaded.
         let stored_formats = model.stored_formats().filter(|_| is_named);
-        let mut inputs = Self { recipe, model, stored_formats, revision, teacher, train, eval, rewards };
+        let mut inputs = Self { recipe, model, stored_formats, revision, teacher, train, eval, rewards, agent };
         inputs.try_rewards(MADE_UP_ANSWER)?;
         Ok(inputs)
     }
@@ -155,10 +164,12 @@ impl<'r> Inputs<'r> {
         let mut warnings = self.recipe.warnings();
         let table = if self.recipe.eval_max_tokens() > rollout.max_tokens { "eval" } else { "rollout" };
         let longest = self.longest_prompt() + rollout.max_tokens.max(self.recipe.eval_max_tokens());
+        let (longest, what) = match &self.recipe.agent {
+            Some(agent) => (agent.max_context, "`agent.max_context` is".to_owned()),
+            None => (longest, format!("the longest prompt and `{table}.max_tokens` come to")),
+        };
         if let Some(limit) = config.max_positions.filter(|&limit| longest > limit) {
-            warnings.push(format!(
-                "the longest prompt and `{table}.max_tokens` come to {longest} tokens; the model was made for {limit}"
-            ));
+            warnings.push(format!("{what} {longest} tokens; the model was made for {limit}"));
         }
         if self.stored_formats.is_some() && self.recipe.lora.is_some() {
             if self.recipe.engine_format() != Quantization::NATIVE {
@@ -182,14 +193,36 @@ impl<'r> Inputs<'r> {
     pub fn training_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.train, None));
         let (sampling, max_tokens) = (recipe.rollout.sampling(), recipe.rollout.max_tokens);
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling, max_tokens }
+        ProblemSet {
+            recipe,
+            model: &self.model,
+            problems,
+            rewards: &mut self.rewards,
+            agent: self.agent.as_mut(),
+            sampling,
+            max_tokens,
+        }
     }
 
     pub fn evaluation_set(&mut self) -> ProblemSet<'_> {
         let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
         let (sampling, max_tokens) = (recipe.eval.sampling(), recipe.eval_max_tokens());
-        ProblemSet { recipe, model: &self.model, problems, rewards: &mut self.rewards, sampling, max_tokens }
+        ProblemSet {
+            recipe,
+            model: &self.model,
+            problems,
+            rewards: &mut self.rewards,
+            agent: self.agent.as_mut(),
+            sampling,
+            max_tokens,
+        }
     }
+}
+
+fn needs(recipe: &Recipe) -> Needs {
+    let of_rewards = reward::needs(&recipe.reward);
+    let of_agent = |agent: &AgentSettings| Needs { row: true, own_prompt: agent.tools.is_none(), ..of_rewards };
+    recipe.agent.as_ref().map_or(of_rewards, of_agent)
 }
 
 /// The training set and the evaluation set.
@@ -205,7 +238,7 @@ fn load_data(
     let loader = Loader {
         settings: &recipe.data,
         tokenizer: &model.tokenizer,
-        needs: reward::needs(&recipe.reward),
+        needs: needs(recipe),
         supervision: supervision.as_ref(),
         as_version_1,
     };

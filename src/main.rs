@@ -1,9 +1,12 @@
 //! Reinforcement learning for language models on one GPU.
 
+mod agent;
 mod backend;
 mod cli;
 mod console;
+mod conversation;
 mod data;
+mod endpoint;
 mod error;
 mod files;
 mod fit;

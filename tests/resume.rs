@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use common::jobs::{checkpoints, copy_folder, job, logged_steps, resume, reward_that_ends, run_until, signal};
-use common::{Outcome, Project, TinyModel};
+use common::{Outcome, Project, TinyModel, agents};
 use serde_json::Value;
 
 /// Everything that has state: the data's epochs, warm-up, the reference, several updates, refill and the loss scale.
@@ -33,7 +33,7 @@ fn project() -> Project {
 fn assert_same_run(project: &Project, one: &str, other: &str) {
     let timeless = |run: &str| {
         let mut lines = project.json_lines(&format!("{run}/metrics.jsonl"));
-        let varies = |key: &str| key.contains("time") || key == "peak_memory_bytes";
+        let varies = |key: &str| key.contains("time") || ["peak_memory_bytes", "agent_wait_s"].contains(&key);
         lines.iter_mut().for_each(|line: &mut Value| line.as_object_mut().unwrap().retain(|key, _| !varies(key)));
         lines
     };
@@ -50,20 +50,23 @@ fn assert_same_run(project: &Project, one: &str, other: &str) {
 
 /// Kills at random moments within two steps of the start, and at least a third of the time during a save.
 fn killed_runs_end_as_unbroken_ones(model: &TinyModel, device: &str, kills: u64, more: &[&str]) {
-    let project = Project::new(model);
+    killed_runs_of(&Project::new(model), device, kills, more);
+}
+
+fn killed_runs_of(project: &Project, device: &str, kills: u64, more: &[&str]) {
     let (device, steps) = (format!("device={device}"), format!("steps={}", 2 * kills + 2));
     let settings = [&STATEFUL[..], &[&device, &steps], more].concat();
-    let mut unbroken = run_until(job(&project, "unbroken", &settings), "first rollout");
+    let mut unbroken = run_until(job(project, "unbroken", &settings), "first rollout");
     let start = Instant::now();
     std::io::copy(unbroken.stderr.as_mut().unwrap(), &mut std::io::sink()).unwrap();
     assert!(unbroken.wait().unwrap().success());
     let two_steps = start.elapsed().div_f64(kills as f64 + 1.0);
 
     let finish_and_compare = || {
-        let trained = !resume(&project, "broken", &settings).succeeds().stderr.contains("already finished");
-        assert_same_run(&project, "unbroken", "broken");
+        let trained = !resume(project, "broken", &settings).succeeds().stderr.contains("already finished");
+        assert_same_run(project, "unbroken", "broken");
         // Only a save prunes, so a kill in the last one may leave one more checkpoint.
-        let (wanted, found) = (checkpoints(&project, "unbroken"), checkpoints(&project, "broken"));
+        let (wanted, found) = (checkpoints(project, "unbroken"), checkpoints(project, "broken"));
         assert!(if trained { found == wanted } else { wanted.iter().all(|name| found.contains(name)) }, "{found:?}");
     };
 
@@ -74,7 +77,7 @@ fn killed_runs_end_as_unbroken_ones(model: &TinyModel, device: &str, kills: u64,
         if killed >= kills && in_saves >= kills / 3 {
             break;
         }
-        let mut child = run_until(job(&project, "broken", &settings), "first rollout");
+        let mut child = run_until(job(project, "broken", &settings), "first rollout");
         let fraction = xxhash_rust::xxh3::xxh3_64(&attempt.to_le_bytes()) as f64 / u64::MAX as f64;
         std::thread::sleep(two_steps.mul_f64(fraction));
         // Saves are short, so a kill waits for one when they have had less than their share.
@@ -121,6 +124,24 @@ fn kills_change_nothing_with_a_teacher() {
 #[ignore = "needs a GPU"]
 fn kills_change_nothing_with_a_teacher_on_cuda() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &SELF_TAUGHT);
+}
+
+/// Its tools reply after random delays, and its KV pool is short.
+fn killed_episodes_end_as_unbroken_ones(device: &str, kills: u64) {
+    let more = ["loss.updates=3", "memory.kv_tokens=640", "agent.workers=2", "rollout.refill=0", "eval.problems=2"];
+    killed_runs_of(&agents::project(TinyModel::qwen2()), device, kills, &[&agents::WITH_TOOLS[..], &more].concat());
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn kills_change_nothing_with_tools_in_python() {
+    killed_episodes_end_as_unbroken_ones("cpu", 20);
+}
+
+#[test]
+#[ignore = "needs a GPU, and Python"]
+fn kills_change_nothing_with_tools_on_cuda() {
+    killed_episodes_end_as_unbroken_ones("cuda", 20);
 }
 
 #[test]

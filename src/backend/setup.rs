@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::PAGE_TOKENS;
 use crate::model::{Config, Formats, Layout};
 use crate::sequence::Transcript;
 
@@ -68,6 +69,14 @@ impl Workload {
     /// The most tokens that follow a prompt in the engine.
     pub fn longest_decode(&self) -> usize {
         self.max_tokens.max(self.eval_max_tokens)
+    }
+
+    /// For sequences of up to `max_context` tokens, of which any number may be the prompt.
+    pub fn of_episodes(self, max_context: usize) -> Self {
+        // Long enough for the engine to prepare for cascades. A longer prompt is prefilled in parts.
+        let longest_prompt = max_context.div_ceil(2).min(512);
+        // The rest of a prompt's last page stays unused.
+        Self { longest_prompt, max_tokens: max_context - longest_prompt + PAGE_TOKENS, eval_max_tokens: 0, ..self }
     }
 
     /// For steps of `rows` of these transcripts, while evaluation still needs what it did.

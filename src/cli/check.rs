@@ -92,6 +92,9 @@ fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup
             show(format!("It learns the reply:\n{}", inputs.model.tokenizer.decode_with_special_tokens(reply)?))?;
         }
     }
+    for tool in inputs.agent.iter().flat_map(|agent| &agent.abilities.tools) {
+        show(format!("The agent adds the tool {}", tool["function"]))?;
+    }
     show_rewards(inputs)?;
     show(format!("Memory plan: {}", fit::plan(planner, recipe, |recipe| inputs.setup_for(recipe))?))
 }

@@ -8,6 +8,7 @@ mod export;
 mod recipes;
 mod report;
 mod score;
+mod serve;
 mod train;
 
 use std::time::Instant;
@@ -44,6 +45,7 @@ enum Command {
     Eval(eval::Eval),
     Report(report::Report),
     Export(export::Export),
+    Serve(serve::Serve),
     Score(score::Score),
     Recipes(recipes::Recipes),
     Bench(bench::Bench),
@@ -63,6 +65,7 @@ impl Cli {
             Command::Eval(eval) => eval.run(&interrupt),
             Command::Report(report) => report.run(),
             Command::Export(export) => export.run(),
+            Command::Serve(serve) => serve.run(),
             Command::Score(score) => score.run(),
             Command::Recipes(recipes) => recipes.run(),
             Command::Bench(bench) => bench.run(launched, interrupt),

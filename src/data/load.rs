@@ -90,8 +90,8 @@ impl Loader<'_> {
         } else if too_long > 0 {
             warnings.push(format!("{name}: {too_long} of {total} prompts are longer than {limit} and are left out"));
         }
-        // Several replies to one prompt are no accident.
-        if supervision.is_none() {
+        // Several replies to one prompt are no accident, and an agent reads more of a row than its prompt.
+        if supervision.is_none() && !self.needs.own_prompt {
             warnings.extend(repeats::repeat_warning(name, &problems));
         }
         let weights = self.settings.weights.as_deref().filter(|_| split == Split::Train);

@@ -51,6 +51,8 @@ pub struct Needs {
     /// A reference answer that passes this check.
     pub reference: Option<CheckReference>,
     pub row: bool,
+    /// An agent writes the prompt from the row, which therefore needs none.
+    pub own_prompt: bool,
 }
 
 /// Its error finishes a sentence that starts with the text.

@@ -18,7 +18,7 @@ use super::table;
 use super::template::Template;
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::model::Message;
+use crate::model::{ChatOptions, Message};
 
 /// No tokenizer averages this many bytes a token, so a longer text is too long without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
@@ -26,6 +26,8 @@ const MAX_BYTES_PER_TOKEN: usize = 64;
 enum PromptSource<'settings> {
     Field(&'settings str),
     Template(Box<Template>),
+    /// The row has none, and an agent writes it.
+    Agent,
 }
 
 /// Makes problems of one file's rows.
@@ -69,7 +71,7 @@ impl<'run> RowReader<'run> {
                 } else {
                     Field::prompt(settings)
                 };
-                PromptSource::Field(field.locate(rows).map_err(named)?)
+                locate(field, !loader.needs.own_prompt)?.map_or(PromptSource::Agent, PromptSource::Field)
             }
         };
         if supervision.is_some()
@@ -129,7 +131,13 @@ impl<'run> RowReader<'run> {
             None => Vec::new(),
         };
 
-        let Prompt { text: prompt, prefill } = self.renderer().prompt(&conversation)?;
+        let Prompt { text: prompt, prefill } = if needs.own_prompt {
+            // It is only a start, and may be empty.
+            let text = tokenizer.render_chat(&conversation.messages, ChatOptions::prompt(&[], settings.thinking));
+            Prompt { text: text.map_err(|error| format!("{error:#}"))?, prefill: String::new() }
+        } else {
+            self.renderer().prompt(&conversation)?
+        };
         if prompt.len() / MAX_BYTES_PER_TOKEN > settings.max_prompt_tokens {
             return Ok(None);
         }
@@ -219,6 +227,7 @@ impl<'run> RowReader<'run> {
                 messages::from_cell(&self.unpadded(cell), "user", "the prompt")?
             }
             PromptSource::Template(template) => vec![Message::new("user", &template.render(row)?)],
+            PromptSource::Agent => vec![Message::new("user", "")],
         };
         self.renderer().add_system(&mut messages);
         if self.loader.as_version_1 {

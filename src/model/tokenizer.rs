@@ -122,8 +122,14 @@ impl Tokenizer {
 
     /// Special tokens other than tags, and ids past the tokenizer's last, decode to nothing.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let text_ids: Vec<u32> = ids.iter().copied().filter(|id| !self.control_ids.contains(id)).collect();
-        self.decode_with_special_tokens(&text_ids)
+        self.decode_keeping(ids, &[])
+    }
+
+    /// As `decode`, but these special tokens stay.
+    pub fn decode_keeping(&self, ids: &[u32], kept: &[&str]) -> Result<String> {
+        let is_text =
+            |id: &u32| !self.control_ids.contains(id) || self.token(*id).is_some_and(|token| kept.contains(&&*token));
+        self.decode_with_special_tokens(&ids.iter().copied().filter(is_text).collect::<Vec<_>>())
     }
 
     pub fn decode_with_special_tokens(&self, ids: &[u32]) -> Result<String> {

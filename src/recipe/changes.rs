@@ -19,7 +19,7 @@ impl Recipe {
             FREE.contains(&key.split('.').next().unwrap_or(key))
                 // Files may move: a run guards the model and the data by their contents.
                 || PATHS.contains(&key)
-                || (key.starts_with("reward.") && (key.ends_with(".workers") || key.ends_with(".timeout_s")))
+                || ((key.starts_with("reward.") || key.starts_with("agent.")) && (key.ends_with(".workers") || key.ends_with(".timeout_s")))
                 || (key == "steps" && self.optimizer.schedule == Schedule::Constant)
         };
         let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);

@@ -7,6 +7,7 @@ use toml::{Table, Value};
 use super::settings::*;
 use super::suggest::suggest;
 use super::{EvalSettings, SftSettings, TeacherSettings};
+use crate::agent::AgentSettings;
 use crate::backend::MemoryLimits;
 use crate::data::DataSettings;
 use crate::error::bad_input;
@@ -17,7 +18,7 @@ pub const PATHS: [&str; 6] =
     ["model.name", "model.tokenizer", "teacher.name", "data.train", "data.eval", "reward_folder"];
 
 /// Every table's name and keys, the top level first.
-fn tables() -> [(&'static str, &'static [&'static str]); 14] {
+fn tables() -> [(&'static str, &'static [&'static str]); 15] {
     [
         ("", fields::<Recipe>()),
         ("memory", fields::<MemoryLimits>()),
@@ -26,6 +27,7 @@ fn tables() -> [(&'static str, &'static [&'static str]); 14] {
         ("data", fields::<DataSettings>()),
         ("rollout", fields::<RolloutSettings>()),
         ("reward", fields::<RewardSettings>()),
+        ("agent", fields::<AgentSettings>()),
         ("sft", fields::<SftSettings>()),
         ("teacher", fields::<TeacherSettings>()),
         ("loss", fields::<LossSettings>()),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{EvalSettings, SftSettings, TeacherSettings};
+use crate::agent::AgentSettings;
 use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, Formats, StoredType};
@@ -28,6 +29,7 @@ pub struct Recipe {
     pub data: DataSettings,
     pub rollout: RolloutSettings,
     pub reward: Vec<RewardSettings>,
+    pub agent: Option<AgentSettings>,
     pub sft: Option<SftSettings>,
     pub teacher: Option<TeacherSettings>,
     pub loss: LossSettings,
@@ -51,6 +53,7 @@ impl Default for Recipe {
             data: DataSettings::default(),
             rollout: RolloutSettings::default(),
             reward: vec![RewardSettings::default()],
+            agent: None,
             sft: None,
             teacher: None,
             loss: LossSettings::default(),
@@ -102,6 +105,14 @@ impl Recipe {
     /// What a back end needs to train this recipe, but for what only its inputs tell.
     pub fn setup(&self, config: &Config, longest_prompt: usize) -> Setup {
         let rollout = &self.rollout;
+        let (prompts, answers_per_prompt) = (rollout.prompts, rollout.answers);
+        let workload = Workload {
+            prompts,
+            answers_per_prompt,
+            longest_prompt,
+            max_tokens: rollout.max_tokens,
+            eval_max_tokens: self.eval_max_tokens(),
+        };
         Setup {
             config: config.clone(),
             precision: self.model.precision,
@@ -110,13 +121,7 @@ impl Recipe {
             max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
             training: Some(Training { matched: self.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
             teacher: None,
-            workload: Workload {
-                prompts: rollout.prompts,
-                answers_per_prompt: rollout.answers,
-                longest_prompt,
-                max_tokens: rollout.max_tokens,
-                eval_max_tokens: self.eval_max_tokens(),
-            },
+            workload: self.agent.as_ref().map_or(workload, |agent| workload.of_episodes(agent.max_context)),
             memory: self.memory,
             earlier_plan: None,
         }

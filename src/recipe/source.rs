@@ -65,8 +65,12 @@ impl Source {
             applied.with_context(|| format!("--set {assignment}"))?;
         }
         let finish = || -> Result<Recipe> {
+            // Only tools need the default reward: other agents bring their own.
+            if table.get("agent").is_some_and(|agent| agent.get("tools").is_none()) {
+                table.entry("reward").or_insert(toml::Value::Array(Vec::new()));
+            }
             let mut recipe = baseline.complete(table)?;
-            let runs_a_command = recipe.reward.iter().any(|reward| reward.runs_elsewhere());
+            let runs_a_command = recipe.agent.is_some() || recipe.reward.iter().any(|reward| reward.runs_elsewhere());
             recipe.reward_folder = recipe.reward_folder.or(runs_a_command.then_some(folder));
             recipe.validate()?;
             Ok(recipe)

@@ -44,13 +44,14 @@ impl Recipe {
         self.data.validate()?;
         self.eval.validate()?;
         require(self.log.samples >= -1, "log.samples", self.log.samples, "0 or more, or -1 for all")?;
-        require(!self.reward.is_empty(), "reward", "empty", "at least one reward")?;
+        require(!self.reward.is_empty() || self.agent.is_some(), "reward", "empty", "at least one reward")?;
         self.reward.iter().try_for_each(|reward| reward.validate(self.rollout.max_tokens))?;
         if let Some(lora) = self.lora {
             require((1..=1024).contains(&lora.rank), "lora.rank", lora.rank, "from 1 to 1024")?;
             lora.alpha.map_or(Ok(()), |alpha| positive("lora.alpha", alpha))?;
         }
         self.validate_rollout()?;
+        self.validate_agent()?;
         self.validate_supervision()?;
         self.validate_loss()?;
         self.validate_optimizer()
@@ -69,6 +70,16 @@ impl Recipe {
         let temperature = rollout.temperature;
         require((1e-3..=100.0).contains(&temperature), "rollout.temperature", temperature, "from 0.001 to 100")?;
         require(rollout.stop.iter().all(|text| !text.is_empty()), "rollout.stop", "given an empty string", "text")
+    }
+
+    fn validate_agent(&self) -> Result<()> {
+        let Some(agent) = &self.agent else { return Ok(()) };
+        if self.sft.is_some() {
+            return Err(bad_input!("[agent] plays episodes, and [sft] samples none: leave one of them out"));
+        }
+        require(self.data.prefill.is_none(), "data.prefill", "set", "unset with [agent], whose replies start afresh")?;
+        require(self.data.chat, "data.chat", false, "true with [agent], whose requests are chats")?;
+        agent.validate()
     }
 
     fn validate_loss(&self) -> Result<()> {

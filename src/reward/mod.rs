@@ -32,11 +32,13 @@ use pool::Pool;
 use round::Round;
 use scorer::Scorer;
 
+const AGENT: &str = "agent";
+
 /// What these rewards need of each data row.
 pub fn needs(rewards: &[RewardSettings]) -> Needs {
     let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
     let row = rewards.iter().any(RewardSettings::runs_elsewhere);
-    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row }
+    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row, own_prompt: false }
 }
 
 pub struct Rewards {
@@ -59,6 +61,16 @@ impl Rewards {
         }
         let weights = recipe.reward.iter().map(|reward| reward.weight).collect();
         Ok(Self { names, weights, scorers, pools, round: Round::default(), interrupt: None })
+    }
+
+    /// Makes what each episode's agent returns the first reward.
+    pub fn start_with_agents_score(&mut self) -> Result<()> {
+        if self.names.iter().any(|name| name == AGENT) {
+            return Err(bad_input!("a reward is named {AGENT:?}, as the agent's own is: give it another reward.name"));
+        }
+        self.names.insert(0, AGENT.into());
+        self.weights.insert(0, 1.0);
+        Ok(())
     }
 
     /// A Python function is given every column of these problems' rows, as `None` where a row lacks it.
@@ -109,7 +121,8 @@ impl Rewards {
 
     /// Each group's scores: for each of its answers, one a reward.
     pub fn score(&mut self, groups: Vec<Attempts>) -> Result<Vec<Vec<Vec<Score>>>> {
-        let Self { scorers, pools, round, interrupt, .. } = self;
+        let Self { names, scorers, pools, round, interrupt, .. } = self;
+        let has_agents_score = names.len() > scorers.len();
         let count = groups.len();
         (round.groups, round.is_complete) =
             (groups.into_iter().map(Attempts::with_prefill).enumerate().collect(), true);
@@ -121,7 +134,8 @@ impl Rewards {
 
         let mut all = Vec::with_capacity(count);
         for (&place, group) in &round.groups {
-            let mut by_answer = vec![Vec::new(); group.answers.len()];
+            let agents_score = |answer: &Attempt| Vec::from_iter(has_agents_score.then(|| answer.agents_score.clone()));
+            let mut by_answer: Vec<_> = group.answers.iter().map(agents_score).collect();
             for scorer in scorers.iter_mut() {
                 let scores = scorer.scores(round, place, pools)?;
                 by_answer.iter_mut().zip(scores).for_each(|(answer, score)| answer.push(score));

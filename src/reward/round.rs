@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::score::Score;
 use crate::data::Problem;
 use crate::model::Message;
 
@@ -12,8 +13,11 @@ pub struct Attempt {
     pub messages: Vec<Message>,
     /// The sampled tokens, with the one that stopped it.
     pub ids: Vec<u32>,
+    /// So many of those came before an episode's last reply.
+    pub earlier_ids: usize,
     /// Whether it ran into `max_tokens`.
     pub truncated: bool,
+    pub agents_score: Score,
 }
 
 /// A group: one problem, and every answer to it.

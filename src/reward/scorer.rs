@@ -87,7 +87,7 @@ impl Scorer {
             Self::Regex(pattern) => each(&|answer| pattern.is_match(&answer.completion).into()),
             Self::Length { soft_limit, max_tokens } => {
                 let (limit, end) = (*soft_limit as f64, *max_tokens as f64);
-                each(&|answer| ((limit - answer.ids.len() as f64) / (end - limit)).min(0.0))
+                each(&|answer| ((limit - (answer.ids.len() - answer.earlier_ids) as f64) / (end - limit)).min(0.0))
             }
             Self::Remote(Remote { pool, sent, .. }) => {
                 let first_id = sent.remove(&place).expect("every group has been sent");

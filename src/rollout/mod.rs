@@ -1,19 +1,26 @@
 //! Decides which answers decode when, and which KV pages they hold. It knows no device.
 
+mod caches;
 mod pages;
 mod scheduler;
 mod stop;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod turn_tests;
+mod turns;
 
 use std::ops::AddAssign;
+use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::agent::Episode;
 use crate::backend::{Engine, Sampling};
 use crate::sequence::Sequence;
 pub use scheduler::Scheduler;
 pub use stop::StopStrings;
+pub use turns::{SampledTurn, Turn, TurnScheduler};
 
 /// One prompt, and an answer to it for each seed.
 #[derive(Clone, Debug)]
@@ -38,6 +45,23 @@ pub struct Answer {
     pub sequence: Sequence,
     /// It reached `max_tokens` without stopping.
     pub truncated: bool,
+    /// Set if an agent played it. `sequence` is then only its last reply.
+    pub episode: Option<Box<Episode>>,
+}
+
+impl Answer {
+    /// What is trained, each with the prompt that it continues. `prompt` is the problem's.
+    pub fn sequences<'a>(&'a self, prompt: &'a [u32]) -> impl Iterator<Item = (&'a [u32], &'a Sequence)> {
+        let transcripts = self.episode.iter().flat_map(|episode| &episode.transcripts);
+        let plain = self.episode.is_none().then_some((prompt, &self.sequence));
+        transcripts.map(|transcript| (&transcript.prompt[..], &transcript.sequence)).chain(plain)
+    }
+
+    /// The sampled tokens of all its sequences.
+    pub fn sampled_ids(&self) -> impl Iterator<Item = u32> {
+        let sequences = self.sequences(&[]).map(|(_, sequence)| sequence);
+        sequences.flat_map(|sequence| sequence.sampled.iter().flat_map(|span| &sequence.tokens[span.clone()])).copied()
+    }
 }
 
 /// All answers to one request, in the order of its seeds.
@@ -61,6 +85,8 @@ pub struct Decoding {
     pub eager_steps: usize,
     /// Some answers had to wait for KV pages, so a larger pool would have been quicker.
     pub queued: bool,
+    /// How long the engine stood still for an agent.
+    pub agent_wait: Duration,
 }
 
 impl AddAssign for Decoding {
@@ -68,6 +94,7 @@ impl AddAssign for Decoding {
         self.graph_replays += other.graph_replays;
         self.eager_steps += other.eager_steps;
         self.queued |= other.queued;
+        self.agent_wait += other.agent_wait;
     }
 }
 

@@ -191,7 +191,7 @@ impl<'a> Scheduler<'a> {
         for mut row in self.running.extract_if(.., |row| row.has_ended()) {
             let group = &mut self.groups[row.group];
             let truncated = !row.stopped && row.sequence.sampled_tokens() == self.options.max_tokens;
-            group.answers[row.index] = Answer { sequence: row.sequence, truncated };
+            group.answers[row.index] = Answer { sequence: row.sequence, truncated, episode: None };
             group.finished += 1;
             self.progress.finished += 1;
             self.pool.give_back(&mut row.pages);

@@ -128,7 +128,11 @@ fn any_pool_and_batch_give_the_same_answers_on_pages_of_their_own() {
             let all: Vec<u32> = (0..max_tokens).map(|n| script(seed, n)).collect();
             let tokens = all.split_inclusive(|&token| token == STOP).next().unwrap().to_vec();
             let logprobs = (0..tokens.len()).map(|n| n as f32).collect();
-            Answer { sequence: Sequence { logprobs, ..Sequence::of(&tokens) }, truncated: !tokens.contains(&STOP) }
+            Answer {
+                sequence: Sequence { logprobs, ..Sequence::of(&tokens) },
+                truncated: !tokens.contains(&STOP),
+                episode: None,
+            }
         };
         let expected: Vec<Vec<_>> =
             requests.iter().map(|request| request.seeds.iter().map(expected).collect()).collect();

@@ -23,6 +23,7 @@ pub struct Conditions {
 impl Conditions {
     pub fn new(recipe: &Recipe, origin: &Origin, reward_names: &[String]) -> Result<Self> {
         const ENGINE: [&str; 3] = ["rollout.stop", "rollout.weights", "rollout.kv"];
+        const AGENT: [&str; 6] = ["tools", "environment", "function", "command", "max_turns", "max_context"];
         const REWARD: [&str; 4] = ["kind", "pattern", "soft_limit", "command"];
         let (mut settings, reward) = (recipe.eval_sampling(), accuracy_reward(recipe, reward_names)?);
         if reward > 0 {
@@ -32,10 +33,13 @@ impl Conditions {
         let max_tokens = toml::Value::try_from(recipe.eval_max_tokens())?;
         let mut hashed = vec![Some(&max_tokens)];
         hashed.extend(ENGINE.map(|key| values.get(key)));
-        let of_reward = |key| values.get(&format!("reward.{reward}.{key}"));
+        // An agent's own reward comes first, and has no table.
+        let table = (reward + recipe.reward.len()).checked_sub(reward_names.len());
+        let of_reward = |key| values.get(&format!("reward.{}.{key}", table?));
         hashed.extend(REWARD.map(of_reward));
         // Only where it is set, so that older hashes still hold.
         hashed.extend(of_reward("function").map(Some));
+        hashed.extend(AGENT.iter().filter_map(|key| values.get(&format!("agent.{key}"))).map(Some));
         let hash = xxh3_64(&serde_json::to_vec(&(&origin.eval_hash, hashed))?);
         Ok(Self { settings, conditions: format!("{hash:016x}") })
     }

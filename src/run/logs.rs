@@ -12,11 +12,12 @@ use serde_json::{Map, Value, json};
 use super::RunFolder;
 use super::evaluations::Conditions;
 use super::tracker::Tracker;
+use crate::agent::LoggedEpisode;
 use crate::data::Problem;
 use crate::inputs::Inputs;
 use crate::model::Tokenizer;
 use crate::tensorboard;
-use crate::train::{Batch, Evaluation, Metrics};
+use crate::train::{Batch, Evaluation, Metrics, Sample};
 
 const TRAIN_SECTION: &str = "train";
 const EVAL_SECTION: &str = "eval";
@@ -77,7 +78,8 @@ impl Logs {
                 step,
                 group: index,
                 row: problems[group.problem].number,
-                prompt: &problems[group.problem].prompt,
+                prompt: first_prompt(sample, &inputs.model.tokenizer)
+                    .unwrap_or_else(|| problems[group.problem].prompt.clone()),
                 prefill: &problems[group.problem].prefill,
                 completion: &sample.text,
                 answer: problems[group.problem].answer.as_deref(),
@@ -88,7 +90,8 @@ impl Logs {
                 advantage: sample.advantage,
                 truncated: sample.answer.truncated,
                 replaced: index >= batch.groups.len(),
-                tokens: (count < 0).then_some(Tokens {
+                episode: sample.answer.episode.as_deref().map(|episode| episode.to_log(count < 0)),
+                tokens: (count < 0 && sample.answer.episode.is_none()).then_some(Tokens {
                     prompt_ids: &group.prompt,
                     completion_ids: &sample.answer.sequence.tokens,
                     logprobs: &sample.answer.sequence.logprobs,
@@ -125,6 +128,11 @@ impl Logs {
     }
 }
 
+/// What an agent first asked, which has its tools and need not be the row's prompt.
+fn first_prompt(sample: &Sample, tokenizer: &Tokenizer) -> Option<String> {
+    tokenizer.decode_with_special_tokens(&sample.answer.episode.as_ref()?.transcripts.first()?.prompt).ok()
+}
+
 pub fn saves_begun(folder: &RunFolder) -> usize {
     whole_lines::<Value>(&folder.metrics()).iter().filter(|line| line["checkpoint_time_s"].is_number()).count()
 }
@@ -148,7 +156,7 @@ struct SampleLine<'a> {
     step: u64,
     group: usize,
     row: usize,
-    prompt: &'a str,
+    prompt: String,
     #[serde(skip_serializing_if = "str::is_empty")]
     prefill: &'a str,
     completion: &'a str,
@@ -163,6 +171,8 @@ struct SampleLine<'a> {
     truncated: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     replaced: bool,
+    #[serde(flatten)]
+    episode: Option<LoggedEpisode<'a>>,
     #[serde(flatten)]
     tokens: Option<Tokens<'a>>,
 }

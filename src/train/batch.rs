@@ -1,5 +1,6 @@
 //! What a step collected: its scored answers.
 
+use crate::agent::Episode;
 use crate::reward::Score;
 use crate::rollout::{Answer, Decoding};
 
@@ -27,7 +28,7 @@ impl Sample {
 
     /// The tokens that the model sampled.
     pub fn tokens(&self) -> usize {
-        self.answer.sequence.sampled_tokens()
+        self.answer.sequences(&[]).map(|(_, sequence)| sequence.sampled_tokens()).sum()
     }
 }
 
@@ -50,7 +51,8 @@ impl Group {
         let rewards: Vec<usize> = (0..weights.len()).filter(takes_part).collect();
         for sample in &mut self.samples {
             let terms = rewards.iter().map(|&reward| Some(sample.scores[reward].value? * weights[reward]));
-            sample.reward = if rewards.is_empty() { None } else { terms.sum() };
+            let is_lost = sample.answer.episode.as_ref().is_some_and(|episode| !episode.counts());
+            sample.reward = if rewards.is_empty() || is_lost { None } else { terms.sum() };
         }
     }
 
@@ -89,6 +91,10 @@ impl Batch {
         self.all_groups().flat_map(|group| &group.samples)
     }
 
+    pub fn episodes(&self) -> impl Iterator<Item = &Episode> {
+        self.all_samples().filter_map(|sample| sample.answer.episode.as_deref())
+    }
+
     /// The first groups fill the batch. Later ones take the places of those without signal, in order.
     pub fn add(&mut self, fresh: Vec<Group>) {
         if self.groups.is_empty() {
@@ -109,7 +115,7 @@ pub mod tests {
     /// Answer `n` has `n + 1` tokens.
     pub fn group(rewards: &[f64]) -> Group {
         let sample = |(index, &reward): (usize, &f64)| {
-            Sample::worth(Answer { sequence: Sequence::of(&vec![7; index + 1]), truncated: false }, reward)
+            Sample::worth(Answer { sequence: Sequence::of(&vec![7; index + 1]), ..Answer::default() }, reward)
         };
         Group {
             problem: 0,

@@ -1,11 +1,12 @@
 //! Collect: draws the step's prompts, samples their answers and scores them.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::batch::Batch;
 use super::monitor::{Monitor, Stage};
 use super::state::State;
-use super::task::{Draw, Task};
+use super::task::{Draw, RewardFailed, Task};
+use crate::agent::ensure_one_succeeded;
 use crate::backend::Engine;
 use crate::random::{self, Stream};
 use crate::recipe::Recipe;
@@ -29,6 +30,7 @@ pub fn collect(
         batch.decoding += rollout.decoding;
         batch.add(monitor.run(Stage::Reward, || task.score(&draws, rollout.groups))?);
     }
+    ensure_one_succeeded(batch.episodes()).context(RewardFailed)?;
     Ok(batch)
 }
 

@@ -1,13 +1,14 @@
 //! Accuracy on held-out problems, with the engine's weights.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::batch::{Group, Sample};
 use super::metrics::{each_reward, each_source};
 use super::statistics::{deviation, mean, share};
-use super::task::{Draw, ProblemSet, Task, Watch};
+use super::task::{Draw, ProblemSet, RewardFailed, Task, Watch};
+use crate::agent::{EpisodeMetrics, ensure_one_succeeded};
 use crate::backend::Engine;
 use crate::data::Problem;
 use crate::error::bad_input;
@@ -33,6 +34,8 @@ pub struct Evaluation {
     /// Empty where it would only repeat `accuracy`.
     #[serde(flatten)]
     each_reward: Map<String, Value>,
+    #[serde(flatten)]
+    episodes: Option<EpisodeMetrics>,
     #[serde(skip)]
     pub answers: Vec<Graded>,
 }
@@ -69,7 +72,7 @@ impl Graded {
             reward: sample.scores[reward].value,
             rewards: names.iter().cloned().zip(sample.scores.iter().map(|score| score.value.into())).collect(),
             truncated: sample.answer.truncated,
-            messages: Vec::new(),
+            messages: sample.answer.episode.as_ref().map_or_else(Vec::new, |episode| episode.messages.clone()),
         }
     }
 
@@ -94,6 +97,8 @@ pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Wa
     let rollout = set.roll_out(engine, &draws, watch)?;
     let mut logprobs = rollout.groups.iter().flatten().flat_map(|answer| &answer.sequence.logprobs);
     ensure!(logprobs.all(|logprob| logprob.is_finite()), "cannot evaluate: the model's logits are not finite");
+    let episodes = rollout.groups.iter().flatten().filter_map(|answer| answer.episode.as_deref());
+    ensure_one_succeeded(episodes).context(RewardFailed)?;
     let groups = set.score(&draws, rollout.groups)?;
     let names = set.reward_names();
     Ok(Evaluation::new(&groups, set.problems, &names, accuracy_reward(set.recipe, &names)?))
@@ -129,6 +134,7 @@ impl Evaluation {
             truncated: share(samples.iter().map(|sample| sample.answer.truncated)).unwrap_or_default(),
             response_tokens: mean(samples.iter().map(|sample| sample.tokens() as f64)).unwrap_or_default(),
             each_reward: if samples.iter().all(is_plain) { Map::new() } else { each_reward(names, &samples) },
+            episodes: EpisodeMetrics::of(samples.iter().filter_map(|sample| sample.answer.episode.as_deref())),
             answers: graded.collect(),
         }
     }
@@ -199,6 +205,7 @@ mod tests {
                 model: &model,
                 problems: &problems,
                 rewards: &mut rewards,
+                agent: None,
                 sampling: Sampling::GREEDY,
                 max_tokens: 16,
             };

@@ -10,6 +10,7 @@ use super::batch::{Batch, Group, Sample};
 use super::learn::Update;
 use super::monitor::Times;
 use super::statistics::{mean, share};
+use crate::agent::EpisodeMetrics;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Metrics {
@@ -26,6 +27,10 @@ pub struct Metrics {
     pub groups_all_right: f64,
     pub groups_all_wrong: f64,
     pub groups_with_signal: f64,
+    #[serde(flatten)]
+    pub episodes: Option<EpisodeMetrics>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_wait_s: Option<f64>,
     pub loss: Option<f64>,
     pub grad_norm: Option<f64>,
     pub lr: f64,
@@ -62,6 +67,8 @@ impl Metrics {
             groups_all_right: groups(|group| group.values(0).reduce(f64::min).is_some_and(|least| least >= 1.0)),
             groups_all_wrong: groups(|group| group.values(0).reduce(f64::max).is_some_and(|most| most <= 0.0)),
             groups_with_signal: groups(Group::has_signal),
+            episodes: EpisodeMetrics::of(batch.episodes()),
+            agent_wait_s: batch.episodes().next().map(|_| batch.decoding.agent_wait.as_secs_f64()),
             clip_fraction: per_token(updates, |update| Some(update.totals.clipped as f64)),
             logprob_gap: per_token(updates, |update| Some(update.totals.gap)),
             tokens_generated: batch.all_samples().map(Sample::tokens).sum(),

@@ -19,7 +19,7 @@ mod weigh;
 
 use anyhow::Result;
 
-pub use batch::Batch;
+pub use batch::{Batch, Sample};
 pub use evaluate::{Evaluation, Graded, accuracy_reward, evaluate};
 pub use metrics::Metrics;
 pub use monitor::{Observer, timed};

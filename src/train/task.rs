@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::batch::{Group, Sample};
+use crate::agent::{self, Agent};
 use crate::backend::{Engine, Sampling};
 use crate::data::{self, Problem};
 use crate::model::Model;
@@ -50,6 +51,7 @@ pub struct ProblemSet<'a> {
     pub model: &'a Model,
     pub problems: &'a [Problem],
     pub rewards: &'a mut Rewards,
+    pub agent: Option<&'a mut Agent>,
     pub sampling: Sampling,
     pub max_tokens: usize,
 }
@@ -82,6 +84,18 @@ impl Task for ProblemSet<'_> {
             let problem = self.problems[draws[*request].problem].clone();
             self.rewards.start_early(*request, Attempts { problem, answers })
         };
+        if let Some(agent) = &mut self.agent {
+            let tasks =
+                draws.iter().map(|draw| agent::Task { problem: &self.problems[draw.problem], seeds: &draw.seeds });
+            let rules = agent.rules(self.model, self.recipe, options.max_tokens)?;
+            return agent.play(
+                engine,
+                &tasks.collect::<Vec<_>>(),
+                (&rules, options.sampling),
+                watch,
+                &mut start_scoring,
+            );
+        }
         rollout::generate_each(engine, &requests, &options, watch, &mut start_scoring)
     }
 
@@ -114,9 +128,16 @@ impl Task for ProblemSet<'_> {
     }
 }
 
-fn attempt(Answer { sequence, truncated, .. }: &Answer, completion: String) -> Attempt {
-    let ids = sequence.sampled.iter().flat_map(|span| &sequence.tokens[span.clone()]).copied().collect();
-    Attempt { completion, ids, truncated: *truncated, ..Attempt::default() }
+fn attempt(answer: &Answer, completion: String) -> Attempt {
+    let ids: Vec<u32> = answer.sampled_ids().collect();
+    let plain = Attempt { completion, ids, truncated: answer.truncated, ..Attempt::default() };
+    let Some(episode) = &answer.episode else { return plain };
+    Attempt {
+        messages: episode.messages[episode.prompt_messages..].to_vec(),
+        earlier_ids: plain.ids.len() - answer.sequence.tokens.len(),
+        agents_score: episode.score.clone(),
+        ..plain
+    }
 }
 
 /// An answer's text, without its stop token.
@@ -173,6 +194,7 @@ mod tests {
             model: &model,
             problems,
             rewards,
+            agent: None,
             sampling: Sampling::GREEDY,
             max_tokens: 100,
         };

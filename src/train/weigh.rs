@@ -4,6 +4,7 @@ use super::batch::{Group, Sample};
 use super::minibatch::{Minibatch, Weighted, WeightedPrompt};
 use super::statistics::{deviation, mean};
 use crate::recipe::{LossKind, Recipe, Scale};
+use crate::sequence::Sequence;
 
 /// Sets each sample's advantage, and splits the groups among the step's updates.
 pub fn weigh<'a>(groups: &'a mut [Group], recipe: &Recipe) -> Vec<Minibatch<'a>> {
@@ -35,20 +36,29 @@ fn minibatch<'a>(groups: &'a [Group], recipe: &Recipe) -> Minibatch<'a> {
     let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0 || recipe.teacher.is_some();
     let (answers, tokens) = (samples().count(), samples().filter(counts).map(Sample::tokens).sum());
 
-    let weighted = |sample: &'a Sample| {
+    let weighted = |sample: &Sample, sequence: &'a Sequence| {
         let divisor = match settings.kind {
             LossKind::Dapo | LossKind::Cispo => tokens,
             LossKind::Grpo | LossKind::Gspo => answers * sample.tokens(),
             LossKind::DrGrpo => answers * max_tokens,
         };
-        let advantages = vec![sample.advantage; sample.tokens()];
-        Weighted { sequence: &sample.answer.sequence, advantages, divisor: divisor as f64 }
+        Weighted { sequence, advantages: vec![sample.advantage; sequence.sampled_tokens()], divisor: divisor as f64 }
     };
-    let prompts = groups.iter().map(|group| WeightedPrompt {
-        prompt: &group.prompt,
-        sequences: group.samples.iter().filter(counts).filter(has_gradient).map(weighted).collect(),
+    // An agent writes its own prompts, so a group's episodes may have several.
+    let prompts = groups.iter().flat_map(|group| {
+        let mut prompts = vec![WeightedPrompt { prompt: &group.prompt, sequences: Vec::new() }];
+        for sample in group.samples.iter().filter(counts).filter(has_gradient) {
+            for (prompt, sequence) in sample.answer.sequences(&group.prompt) {
+                match prompts.iter_mut().find(|shared| shared.prompt == prompt) {
+                    Some(shared) => shared.sequences.push(weighted(sample, sequence)),
+                    None => prompts.push(WeightedPrompt { prompt, sequences: vec![weighted(sample, sequence)] }),
+                }
+            }
+        }
+        prompts
     });
-    let is_sound = samples().flat_map(|sample| &sample.answer.sequence.logprobs).all(|logprob| logprob.is_finite());
+    let sequences = samples().flat_map(|sample| sample.answer.sequences(&[]));
+    let is_sound = sequences.flat_map(|(_, sequence)| &sequence.logprobs).all(|logprob| logprob.is_finite());
     Minibatch { prompts: prompts.collect(), tokens, is_sound }
 }
 

@@ -1,5 +1,6 @@
 //! Runs the real binary on a tiny model. Declare it as `pub mod common;`, so that unused helpers raise no warning.
 
+pub mod agents;
 pub mod hub;
 pub mod jobs;
 pub mod tiny_model;

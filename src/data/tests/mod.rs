@@ -17,7 +17,7 @@ use crate::model::Tokenizer;
 use crate::reward::MathGrader;
 use crate::tiny_model::{BOS, TinyModel};
 
-const MATH: Needs = Needs { reference: Some(MathGrader::check), row: false };
+const MATH: Needs = Needs { reference: Some(MathGrader::check), row: false, own_prompt: false };
 const CLEAN: &str = r#"{"question": "One, and one?", "answer": "2"}
 {"question": "Say \"7\".\nThen stop.", "answer": "007"}
 "#;
@@ -215,7 +215,7 @@ fn a_template_writes_the_prompt_from_several_fields() {
     let settings = r#"chat = false
         template = "Make {{ target }} from {{ nums | join(', ') }}{% if hint %} ({{ hint }}){% endif %}.\n""#;
     let rows = r#"{"Target": 123456789012345678901234567890123456789012, "nums": [1, 2.50, "<{{ x }}>"]}"#;
-    let needs = Needs { reference: None, row: true };
+    let needs = Needs { row: true, ..Needs::default() };
     let problem = &load_with("t.jsonl", rows.as_bytes(), settings, &TOKENIZER, needs).unwrap().problems[0];
     assert_eq!(problem.prompt, "Make 123456789012345678901234567890123456789012 from 1, 2.50, <{{ x }}>.\n");
     assert_eq!(problem.row.as_ref().unwrap().get(), rows.replace(", ", ",").replace(": ", ":"));

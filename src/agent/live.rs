@@ -1,0 +1,154 @@
+//! One episode while it is played.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Episode;
+use crate::backend::Sampling;
+use crate::conversation::{Conversation, Dialect};
+use crate::endpoint::{ApiError, Call, Pending, Refused, Rules};
+use crate::random;
+use crate::reward::Score;
+use crate::rollout::{Answer, SampledTurn, Turn};
+use crate::sequence::Sequence;
+
+/// Among an agent's numbers, this one counts the calls that its tools failed on.
+const TOOL_ERRORS: &str = "tool_errors";
+
+/// The agent's score, or why it has none.
+pub type Ending = Result<Score, String>;
+
+pub struct Live {
+    pub ticket: u64,
+    pub key: String,
+    seed: u64,
+    conversation: Conversation,
+    /// The request that is being answered. Others wait their turn.
+    pending: Option<Pending>,
+    inbox: VecDeque<Call>,
+    pub ending: Option<Ending>,
+    /// Replies that were started, whether or not the agent used them.
+    replies: usize,
+    /// The number of bursts that had run when the agent was last answered.
+    pub answered_at: u64,
+    /// The agent's own time that was left then, and when that was.
+    patience: (Duration, Instant),
+    /// A request was refused for `max_turns` or `max_context`.
+    hit_limit: bool,
+    /// The newest reply ran into `rollout.max_tokens` or `max_context`.
+    was_cut: bool,
+}
+
+impl Live {
+    pub fn new(ticket: u64, key: String, seed: u64, timeout: Duration, bursts: u64) -> Self {
+        Self {
+            ticket,
+            key,
+            seed,
+            conversation: Conversation::default(),
+            pending: None,
+            inbox: VecDeque::new(),
+            ending: None,
+            replies: 0,
+            answered_at: bursts,
+            patience: (timeout, Instant::now()),
+            hit_limit: false,
+            was_cut: false,
+        }
+    }
+
+    pub fn is_between_turns(&self) -> bool {
+        self.pending.is_none()
+    }
+
+    /// The next move is the agent's.
+    pub fn is_silent(&self) -> bool {
+        self.pending.is_none() && self.inbox.is_empty() && self.ending.is_none()
+    }
+
+    pub fn has_called(&self) -> bool {
+        self.replies > 0 || !self.inbox.is_empty()
+    }
+
+    /// Only silence counts, or one episode that hangs would use up the time of those that are held back for it.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        let (left, since) = self.patience;
+        self.is_silent() && now.saturating_duration_since(since) > left
+    }
+
+    pub fn hear(&mut self, call: Call) {
+        if self.is_silent() {
+            let (left, since) = &mut self.patience;
+            *left = left.saturating_sub(call.arrived.saturating_duration_since(*since));
+        }
+        self.inbox.push_back(call);
+    }
+
+    /// Takes up the oldest request. `None` if there is none, or it was refused.
+    pub fn start_turn(&mut self, rules: &Rules<'_>, max_turns: usize, sampling: Sampling, bursts: u64) -> Option<Turn> {
+        let call = self.inbox.pop_front()?;
+        let started = if self.replies == max_turns {
+            call.responder.refuse(ApiError::too_long(format!("the episode has had its agent.max_turns = {max_turns}")));
+            Err(Refused::TooLong)
+        } else {
+            Pending::start(call, &self.conversation, rules, sampling, random::draw(self.seed, self.replies as u64))
+        };
+        match started {
+            Ok((pending, turn)) => {
+                self.pending = Some(pending);
+                self.replies += 1;
+                Some(turn)
+            }
+            Err(refused) => {
+                self.hit_limit |= matches!(refused, Refused::TooLong);
+                self.hand_back(bursts);
+                None
+            }
+        }
+    }
+
+    pub fn end_turn(&mut self, dialect: &Dialect<'_>, sampled: SampledTurn, bursts: u64) -> Result<()> {
+        let pending = self.pending.take().expect("a turn ends after it starts");
+        self.hand_back(bursts);
+        // A reply that never reached the agent had no part in its reward.
+        if !pending.has_hung_up() && self.ending.is_none() {
+            self.was_cut = sampled.truncated && !pending.limits_itself;
+            self.conversation.push(pending.finish(dialect, sampled)?);
+        }
+        Ok(())
+    }
+
+    fn hand_back(&mut self, bursts: u64) {
+        (self.answered_at, self.patience.1) = (bursts, Instant::now());
+    }
+
+    /// Its `sequence` is the last reply, which is what most rewards read.
+    pub fn into_answer(self) -> Answer {
+        self.inbox.into_iter().for_each(|call| call.responder.refuse(ApiError::wrong_key()));
+        let (mut score, failure) = match self.ending.expect("it has ended") {
+            Ok(score) => (score, None),
+            Err(cause) => (Score::default(), Some(cause)),
+        };
+        let (turns, messages): (Vec<_>, _) = (self.conversation.used().collect(), self.conversation.messages());
+        let unparsed: usize = turns.iter().map(|turn| turn.reply.faults.len()).sum();
+        let parsed: usize = turns.iter().map(|turn| turn.reply.message.tool_calls.len()).sum();
+        let failed = (score.numbers.remove(TOOL_ERRORS).unwrap_or_default() as usize).min(parsed);
+        let episode = Episode {
+            transcripts: self.conversation.transcripts(),
+            prompt_messages: turns.first().map_or(0, |first| first.prompt.message_count().min(messages.len() - 1)),
+            messages,
+            score,
+            failure,
+            turns: turns.len(),
+            tool_calls: parsed + unparsed,
+            tool_errors: failed + unparsed,
+        };
+        let mut sequence = Sequence::default();
+        if let Some(last) = turns.last() {
+            last.sampled.push_to(&mut sequence);
+        }
+        Answer { sequence, truncated: self.hit_limit || self.was_cut, episode: Some(Box::new(episode)) }
+    }
+}

@@ -1,0 +1,86 @@
+//! `grpo serve`.
+
+use std::path::Path;
+use std::sync::mpsc;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::Overrides;
+use crate::agent::AgentSettings;
+use crate::backend::{self, Setup};
+use crate::conversation::Dialect;
+use crate::endpoint::{self, Access, Endpoint, Rules};
+use crate::model::{Formats, StoredType, WeightSource};
+use crate::open::Request;
+use crate::recipe::{Recipe, Source};
+use crate::run::{Finite, RunFolder, Trained};
+use crate::{console, fit};
+
+const EXAMPLES: &str = "\
+Examples:
+  grpo serve runs/sums
+  grpo serve HuggingFaceTB/SmolLM2-360M-Instruct --port 8080 --set rollout.weights=q8_k";
+
+/// Answer OpenAI chat requests on 127.0.0.1, to try a model
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Serve {
+    /// A model folder, a hub id, or a run (its newest checkpoint, with its recipe)
+    #[arg(value_name = "MODEL|RUN")]
+    model: String,
+    /// 0 takes any free port
+    #[arg(long, value_name = "N", default_value_t = 8000)]
+    port: u16,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let folder = RunFolder::at(Path::new(&self.model));
+        let source = if folder.holds_run() { Source::File(folder.recipe()) } else { Source::Defaults };
+        let mut recipe = self.overrides.apply_to(&source)?;
+        let trained = folder.holds_run().then(|| Trained::open(folder, None)).transpose()?;
+        trained.iter().for_each(|trained| console::note(format!("Serving step {}", trained.step)));
+
+        // A port that is taken shows before the wait for the model. Early requests wait with it.
+        let (sender, calls) = mpsc::channel();
+        let endpoint = Endpoint::start(self.port, &self.model, Access::Local, move |call| drop(sender.send(call)))?;
+        let (device, model) = backend::open_beside(recipe.device, None, || match &trained {
+            Some(trained) => trained.open_model(),
+            None => Ok(Request { tokenizer: recipe.model.tokenizer.as_deref(), ..Request::default() }
+                .open(&self.model)?
+                .model),
+        });
+        let (model, device) = (model?, device?);
+        let usual_context = AgentSettings::default().max_context.min(model.config.max_positions.unwrap_or(usize::MAX));
+        let max_context =
+            recipe.agent.get_or_insert(AgentSettings { max_context: usual_context, ..Default::default() }).max_context;
+        let rules = Rules {
+            dialect: Dialect::new(&model, recipe.data.thinking)?,
+            max_context,
+            max_tokens: max_context,
+            stop_strings: &recipe.rollout.stop,
+        };
+
+        let setup_of = |recipe: &Recipe| {
+            let setup = Setup { training: None, ..recipe.setup(&model.config, 1) };
+            // A GGUF is served in its own blocks.
+            match model.stored_formats().filter(|_| trained.is_none() && setup.weights == Formats::NATIVE) {
+                Some(formats) => setup.with_frozen_weights(formats),
+                None => setup,
+            }
+        };
+        let (setup, plan) = (setup_of(&recipe), fit::plan_aloud(&*device, &recipe, setup_of)?);
+        let mut backend = {
+            let merged = trained.as_ref().map(|trained| trained.weights(&model)).transpose()?;
+            let weights: &dyn WeightSource = merged.as_deref().unwrap_or(&model);
+            device.load(&setup, plan, &Finite { weights, dtype: StoredType::F32 })?
+        };
+        console::note("Ready, with any API key, at this base_url:");
+        console::result(&endpoint.base_url)?;
+        let defaults = (recipe.rollout.temperature as f32, recipe.rollout.max_tokens);
+        endpoint::serve(&mut *backend.engine(), &calls, &rules, defaults)
+    }
+}
