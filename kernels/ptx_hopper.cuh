@@ -33,7 +33,7 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.t
 template <int DIMENSIONS>
 DEVICE void tma_load(u8* to, const TensorMap& map, int inner, int outer, MBarrier* landed) {
 #define TMA_LOAD(rank, zeros)                                                                                     \
-    if (DIMENSIONS == rank)                                                                                             \
+    if (DIMENSIONS == rank)                                                                                       \
         asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "  \
                      "[%3], [%0, {" zeros ", %1, %2}], [%4];" ::"l"(&map), "r"(inner), "r"(outer),                \
                      "r"(shared_address(to)), "r"(shared_address(landed)) : "memory")
