@@ -143,6 +143,13 @@ TEACHERS = {
     "teacher-two-updates": Case(QWEN3, teacher={"name": "teacher"}, teacher_config=GRANITE, loss={"updates": 2}),
     "teacher-self": Case(QWEN3, teacher={"name": "self", "weight": 4.0}, rollout=MATCHED_Q4_K),
 }
+# A cold model repeats itself, so that drafts often hold.
+COLD: Config = {"temperature": 0.35, "draft": 7}
+DRAFTS = {
+    "drafts": Case(QWEN3, rollout=COLD),
+    "drafts-one-kv-head": Case(QWEN2, rollout=COLD | {"draft": 3}, memory={"kv_tokens": 2048}),
+    "drafts-q4_k-base": Case(QWEN3, rollout=COLD, lora=LORA | {"base": "q4_k"}),
+}
 WARM_STARTS = {
     "sft": Case(QWEN3, sft={"batch": 12}, memory={"micro_batch_tokens": 512}),
     "sft-lora": Case(GRANITE, sft={"batch": 12}, lora=LORA),
@@ -157,4 +164,4 @@ EPISODES = {
     "episodes-matched-teacher": Case(QWEN3, agent="play", teacher={"name": "self"}, rollout=MATCHED_Q4_K),
     "episodes-int8-kv": Case(QWEN3, agent="play", rollout={"kv": "int8"}, limits=INT8_KV_LIMITS),
 }
-ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | WARM_STARTS | EPISODES
+ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | DRAFTS | WARM_STARTS | EPISODES

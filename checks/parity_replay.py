@@ -139,6 +139,8 @@ class Replay:
         assert len(batch) == PROMPTS * ANSWERS, f"step {step} logged {len(batch)} samples"
         wanted = advantages(batch, loss["scale"])
         assert wanted.any(), f"step {step} has no group with signal, so it would check nothing"
+        if "draft" in self.case.rollout:
+            assert metrics["tokens_per_pass"] > 1.05, f"step {step} accepted too few drafts to check them"
         quantized = self.quantized(step - 1)
         with torch.no_grad(), straight_through(model, quantized):
             old, reference = ([log_probs(m, s, temperature) for s in batch] for m in (model, self.start))

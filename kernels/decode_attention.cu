@@ -10,6 +10,9 @@
 //   cascade   as in FlashInfer, up to CASCADE_ROWS rows with one long prefix attend to it together. Each member's block
 //             holds the queries of all, and reads one split of the prefix and then its own row's pages
 //
+// With drafts a row feeds several tokens, and a block holds the queries of a tile of them, under a causal mask. Each
+// block writes all the new keys and values that it reads. Where two write the same place, they write the same bytes.
+//
 // The stages: prepare_heads, attend_page for each page, merge_warps and, in the last block to arrive, merge_splits.
 #include "decode_work.cuh"
 
@@ -18,33 +21,47 @@ static_assert(PARTIAL_WIDTH >= HEAD_DIM + 2 && PARTIAL_WIDTH % 4 == 0);
 using WarpPartials = float[WARPS][SLOTS][PARTIAL_WIDTH];
 using Queries = half[SLOTS][HEAD_DIM];
 
-// The threads that prepare the queries' slots are followed by those of the new key, and of the new value.
-constexpr int KEY_SLOT = SLOTS, VALUE_SLOT = SLOTS + 1;
-static_assert(THREADS >= (VALUE_SLOT + 1) * HEAD_LANES);
+// The queries' slots are followed by one for each new key and each new value. Without drafts one round prepares them all.
+constexpr int ROUND_SLOTS = THREADS / HEAD_LANES;
+static_assert(DRAFTS || SLOTS + 2 <= ROUND_SLOTS);
 
-// Stage 1: takes the block's queries to shared memory, and the new key and value to their page.
-DEVICE void prepare_heads(const DecodeAttentionParams& p, const Work& work, const PageRange& range, Queries& queries) {
-    const int warp = threadIdx.x / 32, slot = threadIdx.x / HEAD_LANES;
-    if (warp * (32 / HEAD_LANES) > VALUE_SLOT) return;
-    // Slots without a row or a head repeat the last one, as the whole warp must take part in the sums.
-    const bool is_query = slot < SLOTS;
-    const int row = CASCADE && is_query ? work.first_row + min(slot / BLOCK_HEADS, work.members - 1) : blockIdx.y;
+// Slots past the last repeat it, as the whole warp must take part in the sums.
+DEVICE void prepare_slot(const DecodeAttentionParams& p, const Work& work, const PageRange& range, int slot,
+                         Queries& queries) {
+    const bool is_query = slot < SLOTS, value = !is_query && (slot - SLOTS) % 2;
     const int head = is_query ? work.first_head + min(slot % BLOCK_HEADS, work.heads - 1)
-                              : HEADS + work.kv_head + (slot > KEY_SLOT) * KV_HEADS;
+                              : HEADS + work.kv_head + value * KV_HEADS;
+    // Which of the row's tokens of this step it is, and which of the batch's.
+    int fed = 0, token = is_query ? work.first_member + work.member_of(slot) : blockIdx.y;
+    if (DRAFTS) {
+        const int before_tile = work.fed - work.members;
+        fed = is_query ? before_tile + work.member_of(slot) : min((slot - SLOTS) / 2, work.fed - 1);
+        token = work.first_member - before_tile + fed;
+    }
+    const int own_tokens = (CASCADE ? p.rows[token] : work.row).own_tokens + fed, index = work.page_of(fed);
     const HeadVector weights = head_weights(p.norms_or_bias, head);
-    const HeadVector cos_sin = read_cos_sin(p.cos_sin, work.row.prefix_tokens + p.rows[row].own_tokens, head);
-    u8* newest = range.bytes(range.number(work.newest_page));
+    const HeadVector cos_sin = read_cos_sin(p.cos_sin, work.row.prefix_tokens + own_tokens, head);
+    u8* page = range.bytes(range.number(index));
 
     await_previous_kernel();
-    HeadVector vector = HeadVector::read(p.qkv + (u64)row * QKV_WIDTH + head * HEAD_DIM);
+    HeadVector vector = HeadVector::read(p.qkv + (u64)token * QKV_WIDTH + head * HEAD_DIM);
     prepare_head(vector, head, weights, cos_sin, p.eps);
     if (INT8) spread_outliers(vector, head, p.norms_or_bias);
-    // The split that reads the newest page also writes it.
-    const bool writes = work.newest_page < range.end && (slot == KEY_SLOT || slot == VALUE_SLOT);
-    store_in_page(newest, work.row.own_tokens % PAGE_TOKENS, vector, slot > KEY_SLOT, writes);
+    // The split that reads a page also writes it.
+    const bool writes = !is_query && slot < SLOTS + 2 * work.fed && index >= range.begin && index < range.end;
+    store_in_page(page, own_tokens % PAGE_TOKENS, vector, value, writes);
     if (is_query) {
         UNROLL for (int side = 0; side < 2; ++side)
             store<8, MMA_F16>(queries[slot] + first_channel(side), vector.at + 8 * side);
+    }
+}
+
+// Stage 1: takes the block's queries to shared memory, and the new keys and values to their pages.
+DEVICE void prepare_heads(const DecodeAttentionParams& p, const Work& work, const PageRange& range, Queries& queries) {
+    const int warps_first_slot = threadIdx.x / 32 * (32 / HEAD_LANES);
+    for (int round = 0; round + warps_first_slot < SLOTS + 2 * work.fed; round += ROUND_SLOTS) {
+        prepare_slot(p, work, range, round + threadIdx.x / HEAD_LANES, queries);
+        if (!DRAFTS) break;
     }
 }
 
@@ -113,9 +130,9 @@ struct WarpAttention {
     }
 
     // Stage 2. Keys and values are each replaced with the next page's as soon as they are used.
-    DEVICE void attend_page(Keys& keys, Values& values, int tokens, bool is_visible, Page next) {
+    DEVICE void attend_page(Keys& keys, Values& values, int tokens, int visible, Page next) {
         float scores[4];
-        score(scores, keys, is_visible ? tokens : 0);
+        score(scores, keys, visible);
         keys.fetch(next);
         softmax(scores, values, tokens);
         accumulate(scores, values);
@@ -167,7 +184,7 @@ struct Destination {
     int elements;  // channels in all of the block's live slots
 
     DEVICE Destination(const DecodeAttentionParams& p, const Work& work) {
-        const u64 first_head = (u64)work.first_row * HEADS + work.first_head;
+        const u64 first_head = (u64)work.first_member * HEADS + work.first_head;
         max_splits = work.max_splits;
         out = p.out + first_head * HEAD_DIM;
         workspace = p.workspace + first_head * max_splits * PARTIAL_WIDTH;
@@ -240,15 +257,16 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionPa
     prefetch_first_pages(range, index);
     prepare_heads(p, work, range, queries);
 
-    // Older pages are fetched at once, but the newest only after the barrier.
-    const Page older = {page.bytes, index == work.newest_page ? 0 : page.tokens};
+    // Older pages are fetched at once, but new ones only after the barrier.
+    const bool is_new = index >= work.first_new_page;
+    const Page older = {page.bytes, is_new ? 0 : page.tokens};
     Keys keys = {};
     Values values = {};
     keys.fetch(older);
     values.fetch(older);
     await_previous_kernel();
-    __syncthreads();  // the queries and the newest page are whole
-    if (index == work.newest_page) {
+    __syncthreads();  // the queries and the new pages are whole
+    if (is_new) {
         keys.fetch(page);
         values.fetch(page);
     }
@@ -257,9 +275,8 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionPa
     for (; index < range.end; index += WARPS) {
         const Page next = range.page(index + WARPS, next_number);
         next_number = range.number(index + 2 * WARPS);
-        // In a cascade, only the member's own queries see its own pages.
-        const bool is_visible = !CASCADE || range.in_prefix(index) || lane / 4 / BLOCK_HEADS == work.split;
-        attention.attend_page(keys, values, page.tokens, is_visible, next);
+        const int visible = range.in_prefix(index) ? page.tokens : work.visible(lane / 4, page.tokens);
+        attention.attend_page(keys, values, page.tokens, visible, next);
         page = next;
     }
     let_next_kernel_start();
@@ -268,6 +285,6 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionPa
 
     const Destination destination(p, work);
     merge_warps(work, destination, partials);
-    if (work.splits > 1 && arrives_last(p.arrivals + work.first_row * gridDim.x + blockIdx.x, work.splits))
-        merge_splits(work, destination);
+    u32* arrivals = p.arrivals + (CASCADE ? work.first_member : blockIdx.y) * gridDim.x + blockIdx.x;
+    if (work.splits > 1 && arrives_last(arrivals, work.splits)) merge_splits(work, destination);
 }

@@ -10,3 +10,9 @@ struct alignas(16) DecodeRow {
 
     DEVICE bool running() const { return steps_left > 0; }
 };
+
+// In a pass with drafts, the slots that a row has: its newest token's, and then its drafts'.
+struct alignas(8) SlotSpan {
+    int first;
+    int count;
+};

@@ -20,11 +20,6 @@ struct alignas(8) ChunkSoftmax {
     float sum;  // of the weights, relative to the largest
 };
 
-struct alignas(8) SampledToken {
-    u32 token;
-    float logprob;
-};
-
 // As `random::draw` on the host.
 DEVICE u64 draw(u64 seed, u64 index) {
     u64 bits = seed + (index + 1) * 0x9e3779b97f4a7c15ull;
@@ -118,6 +113,7 @@ struct PickTokensParams {
     DecodeRow* rows;      // [rows]
     const StopIds* stops;
     const ChunkSoftmax* chunks;  // [rows, CHUNKS]
+    const u32* forced;           // [rows, BURST]: a benchmark's token in place of the sample, unless past VOCAB
     SampleRow* states;           // [rows]
     u32* tokens;                 // [rows]: what each feeds next
     SampledToken* sampled;       // [rows, BURST]
@@ -131,6 +127,7 @@ KERNEL(THREADS) pick_tokens(const PickTokensParams p) {
     const u64 bits = draw(state.seed, state.first_draw + state.produced);
     const float scale_log2 = state.scale_log2();
     const bool greedy = state.greedy;
+    const u32 forced = row.running() ? p.forced[blockIdx.x * BURST + state.produced] : VOCAB;
     await_previous_kernel();
     if (!row.running()) return;
     const float* logits = p.logits + (u64)blockIdx.x * LOGITS_STRIDE;
@@ -145,9 +142,10 @@ KERNEL(THREADS) pick_tokens(const PickTokensParams p) {
     if (greedy) chunk = block_min(own.max_logit == row_max ? threadIdx.x : CHUNKS - 1);
 
     load_chunk(values, logits, chunk);
-    const int token = greedy ? argmax_token(values, chunk, row_max)
-                             : draw_token(values, chunk, row_max, scale_log2, (bits & 0xffffff) * 0x1p-24f);
+    int token = greedy ? argmax_token(values, chunk, row_max)
+                       : draw_token(values, chunk, row_max, scale_log2, (bits & 0xffffff) * 0x1p-24f);
     if (threadIdx.x > 0) return;
+    if (forced < VOCAB) token = forced;
 
     const float logprob = ((logits[token] - row_max) * scale_log2 - log2f(row_sum)) * LN_2;
     p.sampled[blockIdx.x * BURST + state.produced] = {(u32)token, logprob};

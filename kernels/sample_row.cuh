@@ -13,3 +13,8 @@ struct alignas(16) SampleRow {
 
     DEVICE float scale_log2() const { return LOG2_E / temperature; }
 };
+
+struct alignas(8) SampledToken {
+    u32 token;
+    float logprob;
+};

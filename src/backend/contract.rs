@@ -41,6 +41,8 @@ pub fn converse(engine: &mut dyn Engine) -> Result<Conversations> {
             sampling: Sampling::at(TEMPERATURE),
             seed: index as u64,
             sampled: sequence.sampled_tokens(),
+            text: None,
+            forced: &[],
         };
         let rows: Vec<_> = sequences.iter().enumerate().map(row).collect();
         let burst = engine.decode(&rows, &[])?;

@@ -2,10 +2,14 @@
 
 use anyhow::Result;
 
+use super::draft::Text;
+
 /// Tokens in one KV page.
 pub const PAGE_TOKENS: usize = 16;
 /// The most decode steps that the device takes before the host looks in.
 pub const BURST_STEPS: usize = 16;
+/// The most tokens that a row with drafts can sample in one burst.
+pub const MOST_ROW_STEPS: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -15,6 +19,8 @@ pub struct Capacity {
     pub batch: usize,
     /// The most tokens in one `append` call; never less than the longest prompt.
     pub append_tokens: usize,
+    /// Whether it has use for `Row::text`.
+    pub drafts: bool,
 }
 
 /// The keys and values of `tokens` tokens, from the start of the first page on.
@@ -59,12 +65,34 @@ pub struct Row<'a> {
     pub cache: KvCache<'a>,
     /// The sequence's newest token, which is not cached yet.
     pub token: u32,
-    /// The most tokens to sample, from 1 to `BURST_STEPS`. A stop id ends the row sooner.
+    /// The most tokens to sample, from 1 to `BURST_STEPS` or, with `text`, to `MOST_ROW_STEPS`. A stop id ends the row
+    /// sooner.
     pub steps: usize,
     pub sampling: Sampling,
     pub seed: u64,
     /// Tokens that the sequence has sampled so far. The next takes `random::draw(seed, sampled)`.
     pub sampled: usize,
+    /// Where all rows have it, the engine may draft, and may end the burst once each row has one token.
+    pub text: Option<Text<'a>>,
+    /// For benchmarks: the next tokens, each of which replaces the one that is sampled.
+    pub forced: &'a [u32],
+}
+
+impl Row<'_> {
+    /// With nothing cached, for a whole burst.
+    #[cfg(test)]
+    pub fn starting(sampling: Sampling, seed: u64, sampled: usize) -> Self {
+        Self {
+            cache: KvCache::default(),
+            token: 0,
+            steps: BURST_STEPS,
+            sampling,
+            seed,
+            sampled,
+            text: None,
+            forced: &[],
+        }
+    }
 }
 
 /// How a token is chosen. Its log-prob is that in the distribution which it was drawn from.
@@ -112,6 +140,8 @@ pub struct Burst {
     pub rows: Vec<Vec<Sampled>>,
     pub graph_replays: usize,
     pub eager_steps: usize,
+    /// Each saved its row a pass.
+    pub accepted_drafts: usize,
 }
 
 /// The engine's turn on the arena. KV pages keep their contents for as long as it lives.
@@ -121,6 +151,6 @@ pub trait Engine {
     /// Adds tokens to their sequences' caches. No list of tokens is empty.
     fn append(&mut self, appends: &[Append<'_>]) -> Result<()>;
 
-    /// Samples until each row has taken its steps or stopped.
+    /// Samples until each row has taken its steps or stopped, unless `Row::text` lets it end sooner.
     fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst>;
 }

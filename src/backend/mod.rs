@@ -4,6 +4,7 @@ mod choose;
 mod contract;
 pub mod cpu;
 pub mod cuda;
+pub mod draft;
 mod engine;
 pub mod host;
 mod learner;
@@ -17,7 +18,9 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 
 pub use choose::{DeviceChoice, open, open_beside};
-pub use engine::{Append, BURST_STEPS, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampled, Sampling};
+pub use engine::{
+    Append, BURST_STEPS, Burst, Capacity, Engine, KvCache, MOST_ROW_STEPS, PAGE_TOKENS, Paged, Row, Sampled, Sampling,
+};
 pub use learner::{AdamStep, Backward, Learner, Scorer, Scores};
 pub use packing::{Packed, Segment, SharedPrompt};
 pub use setup::{

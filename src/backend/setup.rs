@@ -142,6 +142,8 @@ pub struct Setup {
     pub kv: KvFormat,
     /// Larger batches decode eagerly; 0 turns graphs off.
     pub max_graph_batch: usize,
+    /// The most tokens that are guessed ahead of a row.
+    pub draft: usize,
     /// `None` builds the engine alone, for evaluation.
     pub training: Option<Training>,
     pub teacher: Option<TeacherSetup>,

@@ -41,7 +41,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self, launched: Instant, interrupt: Interrupt) -> Result<()> {
-        let (config, trace) = (Config::read(&self.config)?, Trace::read(&self.trace)?);
+        let config = Config::read(&self.config)?;
+        let trace = Trace::read(&self.trace, config.vocab)?;
         let recipe = &self.recipe(&trace)?;
         recipe.warnings().iter().for_each(console::warn);
         let device = backend::open(recipe.device)?;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{EvalSettings, SftSettings, TeacherSettings};
 use crate::agent::AgentSettings;
+use crate::backend::draft::DraftLimit;
 use crate::backend::{DeviceChoice, KvFormat, Lora, MemoryLimits, Precision, Sampling, Setup, Training, Workload};
 use crate::data::DataSettings;
 use crate::model::{Config, Formats, StoredType};
@@ -119,6 +120,7 @@ impl Recipe {
             weights: Formats::new(self.engine_format(), config),
             kv: rollout.kv,
             max_graph_batch: if rollout.graphs { rollout.max_graph_batch } else { 0 },
+            draft: rollout.draft.tokens(),
             training: Some(Training { matched: self.matched(), reference: self.loss.kl > 0.0, lora: self.lora() }),
             teacher: None,
             workload: self.agent.as_ref().map_or(workload, |agent| workload.of_episodes(agent.max_context)),
@@ -163,6 +165,7 @@ pub struct RolloutSettings {
     pub kv: KvFormat,
     pub graphs: bool,
     pub max_graph_batch: usize,
+    pub draft: DraftLimit,
     pub refill: usize,
 }
 
@@ -179,6 +182,7 @@ impl Default for RolloutSettings {
             kv: KvFormat::Native,
             graphs: true,
             max_graph_batch: 256,
+            draft: DraftLimit::Auto,
             refill: 0,
         }
     }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use anyhow::Result;
 
 use super::{LossKind, Recipe};
+use crate::backend::draft::DraftLimit;
 use crate::error::bad_input;
 use crate::quant::Quantization;
 
@@ -66,6 +67,8 @@ impl Recipe {
         count("rollout.prompts x rollout.answers", rollout.prompts * rollout.answers, 1)?;
         count("rollout.max_tokens", rollout.max_tokens, 1)?;
         count("rollout.max_graph_batch", rollout.max_graph_batch, 0)?;
+        let (draft, most) = (rollout.draft.tokens(), DraftLimit::MOST);
+        require(draft <= most, "rollout.draft", draft, format_args!("\"auto\", or from 0 to {most}"))?;
         count("rollout.refill", rollout.refill, 0)?;
         let temperature = rollout.temperature;
         require((1e-3..=100.0).contains(&temperature), "rollout.temperature", temperature, "from 0.001 to 100")?;

@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::agent::Episode;
-use crate::backend::{Engine, Sampling};
+use crate::backend::{Burst, Engine, Sampling};
 use crate::sequence::Sequence;
 pub use scheduler::Scheduler;
 pub use stop::StopStrings;
@@ -27,8 +27,16 @@ pub use turns::{SampledTurn, Turn, TurnScheduler};
 pub struct Request<'a> {
     pub prompt: &'a [u32],
     pub seeds: Vec<u64>,
-    /// For benchmarks: where each answer ends. The scheduler plans without knowing, as it must in a real run.
-    pub forced_lengths: Option<&'a [usize]>,
+    /// For benchmarks, one for each seed.
+    pub scripts: Option<&'a [Script]>,
+}
+
+/// What an answer will be. The scheduler and the drafter work without knowing, as they must in a real run.
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    pub length: usize,
+    /// They replace the sampled ones, as far as they go.
+    pub tokens: Vec<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -83,16 +91,34 @@ pub struct Rollout {
 pub struct Decoding {
     pub graph_replays: usize,
     pub eager_steps: usize,
+    pub tokens: usize,
+    pub accepted_drafts: usize,
     /// Some answers had to wait for KV pages, so a larger pool would have been quicker.
     pub queued: bool,
     /// How long the engine stood still for an agent.
     pub agent_wait: Duration,
 }
 
+impl Decoding {
+    fn count(&mut self, burst: &Burst) {
+        self.graph_replays += burst.graph_replays;
+        self.eager_steps += burst.eager_steps;
+        self.tokens += burst.rows.iter().map(Vec::len).sum::<usize>();
+        self.accepted_drafts += burst.accepted_drafts;
+    }
+
+    /// What an answer gains, on average, from a pass that it runs in.
+    pub fn tokens_per_pass(&self) -> f64 {
+        self.tokens.max(1) as f64 / (self.tokens - self.accepted_drafts).max(1) as f64
+    }
+}
+
 impl AddAssign for Decoding {
     fn add_assign(&mut self, other: Self) {
         self.graph_replays += other.graph_replays;
         self.eager_steps += other.eager_steps;
+        self.tokens += other.tokens;
+        self.accepted_drafts += other.accepted_drafts;
         self.queued |= other.queued;
         self.agent_wait += other.agent_wait;
     }

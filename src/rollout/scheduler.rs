@@ -5,9 +5,10 @@ use std::mem;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
-use super::pages::{Demand, Pool};
+use super::pages::{Demand, LEAD_PAGES, Pool};
 use super::{Answer, Decoding, Finished, Options, Progress, Request};
-use crate::backend::{Append, BURST_STEPS, Capacity, Engine, KvCache, PAGE_TOKENS, Paged, Row, Sampling};
+use crate::backend::draft::Text;
+use crate::backend::{Append, Capacity, Engine, KvCache, MOST_ROW_STEPS, PAGE_TOKENS, Paged, Row, Sampling};
 use crate::sequence::Sequence;
 
 pub struct Scheduler<'a> {
@@ -40,6 +41,8 @@ struct Running {
     limit: usize,
     pages: Vec<u32>,
     sequence: Sequence,
+    /// So many of its tokens complete no stop string.
+    checked: usize,
     stopped: bool,
 }
 
@@ -47,6 +50,11 @@ impl Group<'_> {
     /// The prompt without its last token, cached once for all its answers. Each of them feeds that token itself.
     fn prefix(&self) -> &[u32] {
         &self.request.prompt[..self.request.prompt.len() - 1]
+    }
+
+    /// An answer that has not ended has none.
+    fn finished_tokens(&self) -> Vec<&[u32]> {
+        self.answers.iter().map(|answer| &answer.sequence.tokens[..]).collect()
     }
 
     fn waiting(&self) -> usize {
@@ -110,10 +118,10 @@ impl<'a> Scheduler<'a> {
             }
             demand.add(count, prefix_pages);
             for index in group.admitted..group.admitted + count {
-                let forced = group.request.forced_lengths.map(|lengths| lengths[index].max(1));
+                let forced = group.request.scripts.map(|scripts| scripts[index].length.max(1));
                 let limit = forced.unwrap_or(usize::MAX).min(self.options.max_tokens);
-                let (pages, sequence) = Default::default();
-                self.running.push(Running { group: self.next_group, index, limit, pages, sequence, stopped: false });
+                let (pages, sequence, checked, stopped) = Default::default();
+                self.running.push(Running { group: self.next_group, index, limit, pages, sequence, checked, stopped });
             }
             group.admitted += count;
             if group.waiting() > 0 {
@@ -130,15 +138,15 @@ impl<'a> Scheduler<'a> {
         let bursts = self.options.max_tokens.div_ceil(PAGE_TOKENS);
         let (mut answers, mut prefix_pages) = (vec![0; bursts], vec![0; bursts]);
         for rows in self.running.chunk_by(|left, right| left.group == right.group) {
-            rows.iter().for_each(|row| answers[row.pages.len()] += 1);
-            let youngest = &rows[rows.len() - 1];
-            if youngest.group != self.next_group {
-                prefix_pages[youngest.pages.len()] += self.groups[youngest.group].prefix_pages.len();
+            rows.iter().for_each(|row| answers[row.age()] += 1);
+            if rows[0].group != self.next_group {
+                let youngest = rows.iter().map(Running::age).min().unwrap_or(0);
+                prefix_pages[youngest] += self.groups[rows[0].group].prefix_pages.len();
             }
         }
         // A partly admitted group keeps its prefix for the answers that wait.
-        prefix_pages[0] += self.groups[self.next_group].prefix_pages.len();
-        Demand::new(&answers, &prefix_pages)
+        prefix_pages[0] += self.groups.get(self.next_group).map_or(0, |group| group.prefix_pages.len());
+        Demand::new(&answers, &prefix_pages, if self.capacity.drafts { LEAD_PAGES } else { 0 })
     }
 
     fn prefill(&mut self, groups: &[usize]) -> Result<()> {
@@ -157,18 +165,28 @@ impl<'a> Scheduler<'a> {
     }
 
     fn decode(&mut self) -> Result<()> {
-        self.running.iter_mut().for_each(|row| row.pages.push(self.pool.take()));
+        let may_draft = self.capacity.drafts && self.demand().fits(self.capacity.pages);
+        for row in &mut self.running {
+            let pages = (row.sequence.tokens.len() + row.steps(may_draft)).div_ceil(PAGE_TOKENS);
+            row.pages.resize_with(pages, || self.pool.take());
+        }
         let Options { sampling, stop_ids, .. } = *self.options;
-        let rows: Vec<Row<'_>> =
-            self.running.iter().map(|row| row.for_engine(&self.groups[row.group], sampling)).collect();
+        let of_groups = || self.running.chunk_by(|left, right| left.group == right.group);
+        let finished: Vec<_> = of_groups().map(|rows| self.groups[rows[0].group].finished_tokens()).collect();
+        let mut rows = Vec::new();
+        for (running, finished) in of_groups().zip(&finished) {
+            let (group, finished) = (&self.groups[running[0].group], may_draft.then_some(&finished[..]));
+            rows.extend(running.iter().map(|row| row.for_engine(group, sampling, finished)));
+        }
         let burst = self.engine.decode(&rows, stop_ids)?;
-        self.decoding.graph_replays += burst.graph_replays;
-        self.decoding.eager_steps += burst.eager_steps;
+        self.decoding.count(&burst);
         ensure!(burst.rows.len() == rows.len(), "the engine decoded {} of {} rows", burst.rows.len(), rows.len());
         for (row, sampled) in self.running.iter_mut().zip(&burst.rows) {
+            let due = if may_draft { 1 } else { row.steps(false) };
             sampled.iter().for_each(|step| row.sequence.push_sampled(step.token, step.logprob));
             row.stopped = sampled.last().is_some_and(|step| stop_ids.contains(&step.token));
-            ensure!(row.has_ended() || sampled.len() == BURST_STEPS, "the engine ended an answer for no reason");
+            ensure!(row.stopped || sampled.len() >= due, "the engine ended an answer for no reason");
+            self.pool.give_back(&mut row.pages.split_off(row.sequence.tokens.len().div_ceil(PAGE_TOKENS)));
             self.progress.tokens += sampled.len();
         }
         Ok(())
@@ -177,11 +195,11 @@ impl<'a> Scheduler<'a> {
     fn cut_at_stop_strings(&mut self) -> Result<()> {
         let Some(strings) = self.options.stop_text else { return Ok(()) };
         self.running.par_iter_mut().try_for_each(|row| {
-            let before_burst = (row.pages.len() - 1) * PAGE_TOKENS;
-            if let Some(end) = strings.end(&row.sequence.tokens, before_burst)? {
+            if let Some(end) = strings.end(&row.sequence.tokens, row.checked)? {
                 row.sequence.truncate(end);
                 row.stopped = true;
             }
+            row.checked = row.sequence.tokens.len();
             Ok(())
         })
     }
@@ -209,7 +227,24 @@ impl Running {
         self.stopped || self.sequence.sampled_tokens() >= self.limit
     }
 
-    fn for_engine<'a>(&'a self, group: &'a Group<'_>, sampling: Sampling) -> Row<'a> {
+    /// The pages that it has filled.
+    fn age(&self) -> usize {
+        self.sequence.tokens.len() / PAGE_TOKENS
+    }
+
+    /// Without drafts, a burst fills its page.
+    fn steps(&self, may_draft: bool) -> usize {
+        let sampled = self.sequence.tokens.len();
+        (self.limit - sampled).min(if may_draft { MOST_ROW_STEPS } else { PAGE_TOKENS - sampled % PAGE_TOKENS })
+    }
+
+    /// With the group's `finished` answers, it may draft.
+    fn for_engine<'a>(
+        &'a self,
+        group: &'a Group<'_>,
+        sampling: Sampling,
+        finished: Option<&'a [&'a [u32]]>,
+    ) -> Row<'a> {
         let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
         Row {
             cache: KvCache {
@@ -218,10 +253,16 @@ impl Running {
                 own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages },
             },
             token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
-            steps: (self.limit - sampled).min(BURST_STEPS),
+            steps: self.steps(finished.is_some()),
             sampling,
             seed: group.request.seeds[self.index],
             sampled,
+            text: finished.map(|finished| Text { prompt: group.request.prompt, own: &self.sequence.tokens, finished }),
+            forced: group
+                .request
+                .scripts
+                .and_then(|scripts| scripts[self.index].tokens.get(sampled..))
+                .unwrap_or_default(),
         }
     }
 }

@@ -2,7 +2,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 
-use super::{Answer, Options, Progress, Request, Rollout, Scheduler, StopStrings, generate};
+use super::{Answer, Options, Progress, Request, Rollout, Scheduler, Script, StopStrings, generate};
 use crate::backend::{Append, Burst, Capacity, Engine, KvCache, PAGE_TOKENS, Row, Sampled, Sampling};
 use crate::model::Tokenizer;
 use crate::random::draw;
@@ -32,7 +32,7 @@ enum Writer {
 
 impl MockEngine {
     fn new(pages: usize, batch: usize, script: impl Fn(u64, usize) -> u32 + 'static) -> Self {
-        let (capacity, script) = (Capacity { pages, batch, append_tokens: 100 }, Box::new(script));
+        let (capacity, script) = (Capacity { pages, batch, append_tokens: 100, drafts: false }, Box::new(script));
         let (writers, prefill_calls, prefilled, bursts) = Default::default();
         Self { capacity, script, writers, prefill_calls, prefilled, bursts }
     }
@@ -79,16 +79,21 @@ impl Engine for MockEngine {
         assert!(rows.is_sorted_by_key(|row| row.seed), "a group's rows are not adjacent");
         self.bursts.push(rows.iter().map(|row| row.seed).collect());
         for row in rows {
-            let index = row.cache.own.tokens / PAGE_TOKENS;
-            self.write(row.cache.own.pages[index], Writer::Answer(row.seed, index));
+            for (index, &page) in
+                row.cache.own.pages.iter().enumerate().skip(row.cache.own.tokens.div_ceil(PAGE_TOKENS))
+            {
+                self.write(page, Writer::Answer(row.seed, index));
+            }
         }
         let decode = |row: &Row<'_>| {
             self.check(row);
-            let steps = row.sampled..row.sampled + row.steps;
+            // With drafts, each row has a pace of its own.
+            let pace = |_| 1 + draw(row.seed % 3, row.sampled as u64 / 50) as usize % (2 * row.steps);
+            let steps = row.sampled..row.sampled + row.text.map_or(row.steps, pace).min(row.steps);
             let all: Vec<_> = steps.map(|n| Sampled { token: (self.script)(row.seed, n), logprob: n as f32 }).collect();
             all.split_inclusive(|step| stop_ids.contains(&step.token)).next().unwrap().to_vec()
         };
-        Ok(Burst { rows: rows.iter().map(decode).collect(), graph_replays: 3, eager_steps: 1 })
+        Ok(Burst { rows: rows.iter().map(decode).collect(), graph_replays: 3, eager_steps: 1, accepted_drafts: 0 })
     }
 }
 
@@ -102,7 +107,11 @@ fn prompts(lengths: &[usize]) -> Vec<Vec<u32>> {
 
 fn requests(prompts: &[Vec<u32>], answers: u64) -> Vec<Request<'_>> {
     let seeds = |group: u32| (0..answers).map(|index| u64::from(group) * 100 + index).collect();
-    prompts.iter().map(|prompt| Request { prompt, seeds: seeds(prompt[0]), forced_lengths: None }).collect()
+    prompts.iter().map(|prompt| Request { prompt, seeds: seeds(prompt[0]), scripts: None }).collect()
+}
+
+fn script(length: usize) -> Script {
+    Script { length, ..Script::default() }
 }
 
 fn options(max_tokens: usize) -> Options<'static> {
@@ -122,6 +131,7 @@ fn any_pool_and_batch_give_the_same_answers_on_pages_of_their_own() {
         let least = (lengths.iter().max().unwrap() - 1).div_ceil(PAGE_TOKENS) + max_tokens.div_ceil(PAGE_TOKENS);
         let script = move |seed, n: usize| (draw(seed ^ case << 20, n as u64) % odds) as u32;
         let mut engine = MockEngine::new(least + pick(3, pick(4, 100)) - 1, pick(5, 30), script);
+        engine.capacity.drafts = case % 2 == 1;
         let prompts = prompts(&lengths);
         let requests = requests(&prompts, pick(6, 6) as u64);
         let expected = |&seed: &u64| {
@@ -167,8 +177,8 @@ fn a_young_answer_counts_on_the_pages_that_an_old_one_will_return() {
 #[test]
 fn forced_lengths_end_answers_but_admit_no_more() {
     let (prompts, mut engine) = (prompts(&[1]), MockEngine::new(4, 8, |_, _| 1));
-    let mut requests = requests(&prompts, 3);
-    requests[0].forced_lengths = Some(&[3, 16, 64]);
+    let (mut requests, scripts) = (requests(&prompts, 3), [3, 16, 64].map(script));
+    requests[0].scripts = Some(&scripts);
     let answers = run(&mut engine, &requests, &options(64)).groups.remove(0);
     let ends: Vec<_> = answers.iter().map(|answer| (answer.sequence.tokens.len(), answer.truncated)).collect();
     assert_eq!(ends, [(3, false), (16, false), (64, true)]);
@@ -179,8 +189,9 @@ fn forced_lengths_end_answers_but_admit_no_more() {
 fn a_group_is_yielded_in_the_burst_that_ends_its_last_answer() {
     let (prompts, options, mut engine) = (prompts(&[5, 5, 5]), options(64), MockEngine::new(99, 8, |_, _| 1));
     let mut requests = requests(&prompts, 2);
-    for (request, lengths) in requests.iter_mut().zip([&[3, 40], &[16, 2], &[33, 48]]) {
-        request.forced_lengths = Some(lengths);
+    let scripts = [[3, 40], [16, 2], [33, 48]].map(|lengths| lengths.map(script));
+    for (request, scripts) in requests.iter_mut().zip(&scripts) {
+        request.scripts = Some(scripts);
     }
     let mut scheduler = Scheduler::new(&mut engine, &requests, &options).unwrap();
     let mut burst = || scheduler.advance().unwrap().iter().map(|finished| finished.request).collect::<Vec<_>>();

@@ -24,7 +24,11 @@ struct PagedEngine {
 
 impl PagedEngine {
     fn new(pages: usize, batch: usize, append_tokens: usize) -> Self {
-        Self { capacity: Capacity { pages, batch, append_tokens }, slots: HashMap::new(), appended_tokens: 0 }
+        Self {
+            capacity: Capacity { pages, batch, append_tokens, drafts: pages % 2 == 1 },
+            slots: HashMap::new(),
+            appended_tokens: 0,
+        }
     }
 
     fn slot(&self, paged: Paged<'_>, index: usize) -> (u32, usize) {
@@ -64,7 +68,9 @@ impl Engine for PagedEngine {
         assert!((1..=self.capacity.batch).contains(&rows.len()));
         let decode = |row: &Row<'_>| {
             let (mut context, mut token, mut sampled) = (self.read(row.cache), row.token, Vec::new());
-            while sampled.len() < row.steps && (sampled.is_empty() || !stop_ids.contains(&token)) {
+            // A burst with drafts may end early.
+            let steps = row.text.map_or(row.steps, |text| row.steps.min(1 + text.own.len() % 19));
+            while sampled.len() < steps && (sampled.is_empty() || !stop_ids.contains(&token)) {
                 self.feed(row.cache.advanced(sampled.len()), token);
                 context.push(token);
                 token = next_token(&context, row.seed, row.sampled + sampled.len());

@@ -12,6 +12,7 @@ use rayon::prelude::*;
 
 use super::caches::{Caches, Prefix};
 use super::{Decoding, StopStrings};
+use crate::backend::draft::Text;
 use crate::backend::{Append, BURST_STEPS, Capacity, Engine, Row, Sampling};
 use crate::model::Tokenizer;
 use crate::sequence::Sequence;
@@ -165,6 +166,7 @@ impl<'a> TurnScheduler<'a> {
     fn decode(&mut self, owners: &[usize]) -> Result<()> {
         let row = |owner: &usize| {
             let running = &self.turns[owner];
+            let (prompt, own) = running.turn.context.split_at(running.turn.prompt_tokens);
             Row {
                 cache: self.caches.view(*owner),
                 token: running.turn.context[running.cacheable().len()],
@@ -172,16 +174,18 @@ impl<'a> TurnScheduler<'a> {
                 sampling: running.turn.sampling,
                 seed: running.turn.seed,
                 sampled: running.logprobs.len(),
+                text: self.capacity.drafts.then_some(Text { prompt, own, finished: &[] }),
+                forced: &[],
             }
         };
         let burst = self.engine.decode(&owners.iter().map(row).collect::<Vec<_>>(), self.stop_ids)?;
-        self.decoding.graph_replays += burst.graph_replays;
-        self.decoding.eager_steps += burst.eager_steps;
+        self.decoding.count(&burst);
         ensure!(burst.rows.len() == owners.len(), "the engine decoded {} of {} rows", burst.rows.len(), owners.len());
         for (owner, sampled) in owners.iter().zip(burst.rows) {
             let running = self.turns.get_mut(owner).expect("it was chosen from them");
             running.stopped = sampled.last().is_some_and(|step| self.stop_ids.contains(&step.token));
-            ensure!(running.stopped || sampled.len() == running.steps(), "the engine ended a reply for no reason");
+            let due = if self.capacity.drafts { 1 } else { running.steps() };
+            ensure!(running.stopped || sampled.len() >= due, "the engine ended a reply for no reason");
             running.turn.context.extend(sampled.iter().map(|step| step.token));
             running.logprobs.extend(sampled.iter().map(|step| step.logprob));
             self.caches.record(*owner, running.cacheable());

@@ -46,6 +46,7 @@ pub struct Metrics {
     pub tokens_trained: usize,
     pub graph_replays: usize,
     pub eager_steps: usize,
+    pub tokens_per_pass: f64,
     /// Answers had to wait for room in the KV pool.
     pub queued: bool,
     pub peak_memory_bytes: Option<u64>,
@@ -74,6 +75,7 @@ impl Metrics {
             tokens_generated: batch.all_samples().map(Sample::tokens).sum(),
             graph_replays: batch.decoding.graph_replays,
             eager_steps: batch.decoding.eager_steps,
+            tokens_per_pass: batch.decoding.tokens_per_pass(),
             queued: batch.decoding.queued,
             ..Self::of_updates(step, updates)
         }

@@ -66,7 +66,7 @@ impl Task for ProblemSet<'_> {
         let request = |draw: &Draw| Request {
             prompt: &self.problems[draw.problem].prompt_ids,
             seeds: draw.seeds.clone(),
-            forced_lengths: None,
+            scripts: None,
         };
         let options = Options {
             max_tokens: self.max_tokens,
@@ -158,7 +158,7 @@ mod tests {
 
     impl Engine for Scripted {
         fn capacity(&self) -> Capacity {
-            Capacity { pages: 1000, batch: 1, append_tokens: 1000 }
+            Capacity { pages: 1000, batch: 1, append_tokens: 1000, drafts: false }
         }
 
         fn append(&mut self, _: &[Append<'_>]) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The benchmark's task: random prompts, with each answer's length and reward taken from a file.
+//! The benchmark's task: each answer's length and reward, and perhaps its tokens, come from a file.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use crate::error::bad_input;
 use crate::files::read_text;
 use crate::random::{self, Stream};
 use crate::recipe::Recipe;
-use crate::rollout::{self, Answer, Options, Request, Rollout};
+use crate::rollout::{self, Answer, Options, Request, Rollout, Script};
 
 #[derive(Deserialize)]
 pub struct Trace {
@@ -25,12 +25,26 @@ struct TracedGroup {
     prompt_tokens: usize,
     response_tokens: Vec<usize>,
     rewards: Vec<f64>,
+    /// With real text, drafts are accepted as the real model would accept them.
+    prompt_ids: Option<Vec<u32>>,
+    response_ids: Option<Vec<Vec<u32>>>,
+}
+
+impl TracedGroup {
+    fn scripts(&self) -> Vec<Script> {
+        let tokens = |index: usize| self.response_ids.as_ref().map_or(Vec::new(), |ids| ids[index].clone());
+        self.response_tokens
+            .iter()
+            .enumerate()
+            .map(|(index, &length)| Script { length, tokens: tokens(index) })
+            .collect()
+    }
 }
 
 impl Trace {
     const LONGEST_PROMPT: usize = 1 << 20;
 
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, vocab: usize) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| bad_input!("the trace {}: {cause}", path.display());
         let trace: Self = serde_json::from_str(&read_text(path)?).map_err(|cause| refuse(&cause))?;
         let answers = trace.groups.first().ok_or_else(|| refuse(&"`groups` is empty"))?.response_tokens.len();
@@ -41,6 +55,20 @@ impl Trace {
                 format!("`prompt_tokens` must be from 1 to {}", Self::LONGEST_PROMPT)
             } else if group.response_tokens.iter().any(|length| !(1..=trace.max_response_tokens).contains(length)) {
                 "`response_tokens` must be from 1 to `max_response_tokens`".into()
+            } else if group.prompt_ids.as_ref().is_some_and(|ids| ids.len() != group.prompt_tokens) {
+                "`prompt_ids` must have `prompt_tokens` ids".into()
+            } else if (group.response_ids.as_ref())
+                .is_some_and(|ids| ids.iter().map(Vec::len).ne(group.response_tokens.clone()))
+            {
+                "`response_ids` must have the lengths in `response_tokens`".into()
+            } else if let Some(id) = group
+                .prompt_ids
+                .iter()
+                .chain(group.response_ids.iter().flatten())
+                .flatten()
+                .find(|&&id| id as usize >= vocab)
+            {
+                format!("the id {id} lies past the model's vocabulary of {vocab}")
             } else {
                 continue;
             };
@@ -65,16 +93,19 @@ impl Trace {
     pub fn replay(self, recipe: &Recipe, vocab: usize) -> impl Task + use<> {
         let prompt = |(index, group): (u64, &TracedGroup)| {
             let seed = random::draw(Stream::TracePrompts.seed(recipe.seed), index);
-            (0..group.prompt_tokens as u64).map(|token| (random::draw(seed, token) % vocab as u64) as u32).collect()
+            let random = (0..group.prompt_tokens as u64).map(|token| (random::draw(seed, token) % vocab as u64) as u32);
+            group.prompt_ids.clone().unwrap_or_else(|| random.collect())
         };
         let prompts = (0..).zip(&self.groups).map(prompt).collect();
-        Replay { trace: self, prompts, sampling: recipe.rollout.sampling() }
+        let scripts = self.groups.iter().map(TracedGroup::scripts).collect();
+        Replay { trace: self, prompts, scripts, sampling: recipe.rollout.sampling() }
     }
 }
 
 struct Replay {
     trace: Trace,
     prompts: Vec<Vec<u32>>,
+    scripts: Vec<Vec<Script>>,
     sampling: Sampling,
 }
 
@@ -87,7 +118,7 @@ impl Task for Replay {
         let request = |draw: &Draw| Request {
             prompt: &self.prompts[draw.problem],
             seeds: draw.seeds.clone(),
-            forced_lengths: Some(&self.trace.groups[draw.problem].response_tokens),
+            scripts: Some(&self.scripts[draw.problem]),
         };
         let (max_tokens, sampling) = (self.trace.max_response_tokens, self.sampling);
         let options = Options { max_tokens, sampling, stop_ids: &[], stop_text: None };

@@ -10,6 +10,7 @@ use super::kv::Pages;
 use super::network::{Mixer, Network};
 use super::plan::{APPEND_TOKENS, DECODE_BATCH};
 use super::softmax::{Distribution, truncated};
+use crate::backend::draft::{Corpus, LEVELS};
 use crate::backend::{Append, Burst, Capacity, Engine, KvCache, MemoryPlan, PAGE_TOKENS, Packed, Row, Sampled, Setup};
 use crate::random;
 
@@ -17,13 +18,19 @@ pub struct CpuEngine<'a> {
     network: &'a Network,
     capacity: Capacity,
     pages: Pages,
+    draft: usize,
 }
 
 impl<'a> CpuEngine<'a> {
     pub fn new(network: &'a Network, setup: &Setup, plan: MemoryPlan) -> Self {
         let append_tokens = setup.workload.longest_prompt.max(APPEND_TOKENS);
-        let capacity = Capacity { pages: plan.kv_tokens / PAGE_TOKENS, batch: DECODE_BATCH, append_tokens };
-        Self { network, capacity, pages: Pages::new(setup) }
+        let capacity = Capacity {
+            pages: plan.kv_tokens / PAGE_TOKENS,
+            batch: DECODE_BATCH,
+            append_tokens,
+            drafts: setup.draft > 0,
+        };
+        Self { network, capacity, pages: Pages::new(setup), draft: setup.draft }
     }
 
     /// Runs the layers over one token a row. Each row's keys and values go to the end of its cache, and `attend` gets
@@ -63,6 +70,28 @@ impl<'a> CpuEngine<'a> {
             Tensor::new(attended, &Device::Cpu)
         })
     }
+
+    /// The row, and then as it would be after each of its drafts.
+    fn with_drafts<'r>(&self, row: Row<'r>, place: usize, corpus: Option<&Corpus>, batch: usize) -> Vec<Row<'r>> {
+        // Only a few rows leave the cores waiting for memory. Beside more, a draft costs nearly what it could save.
+        let least_level = if batch <= 8 { LEVELS / 4 } else { LEVELS * 3 / 4 };
+        let drafts = corpus.map(|corpus| corpus.propose(place, self.draft.min(row.steps - 1))).unwrap_or_default();
+        let mut fed = vec![row];
+        for draft in drafts.iter().take_while(|draft| draft.level >= least_level) {
+            fed.push(after(fed[fed.len() - 1], draft.token));
+        }
+        fed
+    }
+
+    /// Feeds each row's token, and samples its next. `None` where the logits are not finite.
+    fn pass(&mut self, rows: &[Row<'_>]) -> Result<Vec<Option<Sampled>>> {
+        let (tokens, caches): (Vec<_>, Vec<_>) = rows.iter().map(|row| (row.token, row.cache)).unzip();
+        let logits = self.network.head.logits(&self.feed_paged(&tokens, &caches)?)?;
+        let vocab = logits.dim(1)?;
+        Ok(with_values(&logits, |logits| {
+            logits.par_chunks(vocab).zip(rows).map(|(logits, row)| sample(logits, row)).collect()
+        })?)
+    }
 }
 
 impl Engine for CpuEngine<'_> {
@@ -86,21 +115,26 @@ impl Engine for CpuEngine<'_> {
         let mut burst = Burst { rows: vec![Vec::new(); rows.len()], ..Burst::default() };
         // Each row that still runs, as it is before the next step, with its place in the burst.
         let mut running: Vec<(usize, Row<'_>)> = rows.iter().copied().enumerate().collect();
+        let mut corpus = Corpus::new(rows, usize::MAX);
         while !running.is_empty() {
-            let (tokens, caches): (Vec<_>, Vec<_>) = running.iter().map(|(_, row)| (row.token, row.cache)).unzip();
-            let logits = self.network.head.logits(&self.feed_paged(&tokens, &caches)?)?;
-            let vocab = logits.dim(1)?;
-            let sampled = with_values(&logits, |logits| {
-                let each = logits.par_chunks(vocab).zip(&running);
-                each.map(|(logits, (_, row))| sample(logits, row)).collect::<Option<Vec<_>>>()
-            })?;
-            for ((place, row), sampled) in running.iter_mut().zip(sampled.context("the model's logits are not finite")?)
-            {
-                burst.rows[*place].push(sampled);
-                row.cache = row.cache.advanced(1);
-                row.token = sampled.token;
-                row.steps -= 1;
-                row.sampled += 1;
+            let fed: Vec<_> = running
+                .iter()
+                .map(|&(place, row)| self.with_drafts(row, place, corpus.as_ref(), running.len()))
+                .collect();
+            let mut samples = self.pass(&fed.concat())?.into_iter();
+            for ((place, row), fed) in running.iter_mut().zip(&fed) {
+                let own: Vec<_> = samples.by_ref().take(fed.len()).collect();
+                for (index, sampled) in own.into_iter().enumerate() {
+                    let sampled = sampled.context("the model's logits are not finite")?;
+                    burst.rows[*place].push(sampled);
+                    corpus.iter_mut().for_each(|corpus| corpus.add(*place, sampled.token));
+                    *row = after(*row, sampled.token);
+                    if stop_ids.contains(&row.token) || fed.get(index + 1).is_none_or(|draft| draft.token != row.token)
+                    {
+                        break;
+                    }
+                    burst.accepted_drafts += 1;
+                }
             }
             running.retain(|(_, row)| row.steps > 0 && !stop_ids.contains(&row.token));
             burst.eager_steps += 1;
@@ -109,11 +143,18 @@ impl Engine for CpuEngine<'_> {
     }
 }
 
+/// The row once it has sampled `token`.
+fn after(row: Row<'_>, token: u32) -> Row<'_> {
+    let forced = row.forced.get(1..).unwrap_or_default();
+    Row { cache: row.cache.advanced(1), token, steps: row.steps - 1, sampled: row.sampled + 1, forced, ..row }
+}
+
 fn sample(logits: &[f32], row: &Row<'_>) -> Option<Sampled> {
     let sampling = row.sampling;
     let kept = sampling.is_truncated().then(|| truncated(logits, sampling));
     let distribution = Distribution::new(kept.as_deref().unwrap_or(logits), sampling.softmax_temperature());
     let unit = random::unit(random::draw(row.seed, row.sampled as u64));
     let token = if sampling.is_greedy() { distribution.likeliest() } else { distribution.sample(unit) }?;
+    let token = row.forced.first().copied().unwrap_or(token);
     Some(Sampled { token, logprob: distribution.logprob(token) })
 }

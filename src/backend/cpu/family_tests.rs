@@ -58,6 +58,7 @@ fn load(model: &Model, tokens: usize) -> Box<dyn Backend> {
         weights: Format::Native.into(),
         kv: KvFormat::Native,
         max_graph_batch: 0,
+        draft: 0,
         training: Some(Training::default()),
         workload: Workload {
             prompts: 1,
@@ -80,7 +81,7 @@ fn score(backend: &mut dyn Backend, prompt: &[u32], answers: Vec<&[u32]>) -> Vec
 }
 
 fn greedy(backend: &mut dyn Backend, prompt: &[u32], max_tokens: usize) -> Sequence {
-    let request = Request { prompt, seeds: vec![0], forced_lengths: None };
+    let request = Request { prompt, seeds: vec![0], scripts: None };
     let options = Options { max_tokens, sampling: Sampling::GREEDY, stop_ids: &[], stop_text: None };
     let mut rollout = rollout::generate(&mut *backend.engine(), &[request], &options, &mut |_| Ok(())).unwrap();
     rollout.groups.remove(0).remove(0).sequence

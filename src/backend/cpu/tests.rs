@@ -36,6 +36,7 @@ impl Fixture {
             weights: Format::Native.into(),
             kv: KvFormat::Native,
             max_graph_batch: 0,
+            draft: 0,
             training: Some(Training::default()),
             workload: Workload {
                 prompts: 3,
@@ -130,7 +131,7 @@ fn roll_out(backend: &mut dyn Backend, temperature: f32) -> Vec<Vec<Answer>> {
     let requests = [0, 1, 2].map(|group| Request {
         prompt: &prompts[group as usize],
         seeds: vec![2 * group, 2 * group + 1],
-        forced_lengths: None,
+        scripts: None,
     });
     let options = Options { max_tokens: 35, sampling: Sampling::at(temperature), stop_ids: &[EOS], stop_text: None };
     rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap().groups
@@ -184,7 +185,7 @@ fn samples_and_entropy_follow_the_distribution() {
     let Scores { logprobs, entropies } = backend.learner().unwrap().score(Scorer::Policy, &batch, 0.7).unwrap();
     assert!((logprobs.iter().map(|logprob| -logprob * logprob.exp()).sum::<f32>() - entropies[0]).abs() < 1e-4);
 
-    let request = [Request { prompt: &[9], seeds: (0..SAMPLES).collect(), forced_lengths: None }];
+    let request = [Request { prompt: &[9], seeds: (0..SAMPLES).collect(), scripts: None }];
     let options = Options { max_tokens: 1, sampling: Sampling::at(0.7), stop_ids: &[], stop_text: None };
     let answers =
         rollout::generate(&mut *backend.engine(), &request, &options, &mut |_| Ok(())).unwrap().groups.remove(0);

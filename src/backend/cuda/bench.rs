@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::Cuda;
 use super::matrix::matrix_shape;
 use super::ops::{
-    Attended, Attention, Convert, DecodeAttention, DecodeBatch, DecodeRow, EngineMatrix, Epilogue, FoldedStream,
+    Attended, Attention, Convert, DecodeAttention, DecodeBatch, DecodeRow, EngineMatrix, Epilogue, Fed, FoldedStream,
     Matmul, MatrixShape, Output, PagedLayer, Quantize, Rotation, Rows, Workspace, layer_page_bytes, logits_stride,
 };
 use super::plan::check_shape;
@@ -202,7 +202,7 @@ impl KernelBench {
         let config = &self.config;
         let spec = config.layers.iter().find_map(LayerSpec::attention).context("the model has no attention")?;
         let (heads, layers) = (spec.heads, config.attention_layers());
-        let attention = DecodeAttention::new(&self.compiler, heads, config.norm_eps, kv, 0);
+        let attention = DecodeAttention::new(&self.compiler, heads, config.norm_eps, kv, 0, 0);
         let cos_sin = spec.rotary.cos_sin(heads.dim, 0..(PREFIX_PAGES + OWN_PAGES) * PAGE_TOKENS);
         let time = |&rows: &usize| {
             let bench = self.workbench()?;
@@ -263,6 +263,6 @@ fn decode_batch(bench: &Workbench, rows: usize) -> Result<(DecodeBatch, usize)> 
         tables.extend((0..PREFIX_PAGES).map(|page| (row / GROUP_ROWS * PREFIX_PAGES + page) as u32));
         tables.extend((0..OWN_PAGES).map(|page| (first_own + page * rows + row) as u32));
     }
-    let batch = DecodeBatch { rows: bench.put(&states)?, tables: bench.put(&tables)?, cascades: None };
+    let batch = DecodeBatch { rows: bench.put(&states)?, tables: bench.put(&tables)?, fed: Fed::Alone };
     Ok((batch, first_own + rows * OWN_PAGES))
 }

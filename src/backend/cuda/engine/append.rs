@@ -26,7 +26,7 @@ impl CudaEngine<'_> {
     /// For at most a batch of sequences, whose page tables take the place of the decoding rows'.
     pub(super) fn paged_prefill(&self, appends: &[Append<'_>]) -> Result<()> {
         let (gpu, buffers) = (&self.context.gpu, &self.parts.buffers);
-        let rows = PagedRows::upload(gpu, appends, buffers.prefill.paged_tiles, buffers.decode.batch.tables)?;
+        let rows = PagedRows::upload(gpu, appends, buffers.prefill.paged_tiles, buffers.decode.tables)?;
         self.feed_given(appends, &|layer| {
             self.parts.paged_prefill.attend(gpu, buffers.prefill.qkv, rows, layer, buffers.attended)
         })

@@ -1,8 +1,8 @@
 //! What the engine keeps in the arena during a rollout.
 
 use crate::backend::cuda::ops::{
-    AttentionTile, Cascades, DecodeBatch, FoldedStream, LoraShrink, PagedTile, SampleBuffers, layer_page_bytes,
-    logits_stride,
+    AttentionTile, Cascades, DecodeRow, DraftBuffers, FoldedStream, LoraShrink, PagedTile, SampleBuffers,
+    layer_page_bytes, logits_stride,
 };
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{Capacity, PAGE_TOKENS, Setup};
@@ -25,7 +25,14 @@ pub fn capacity(setup: &Setup, kv_tokens: usize) -> Capacity {
         // Evaluation has more prompts than a small step, and past 1,024 rows a batch gains no speed.
         batch: bucket(answers.clamp(256, 1024)),
         append_tokens: setup.workload.longest_prompt.max(4096),
+        drafts: setup.draft > 0,
     }
+}
+
+/// The most tokens that a decode pass feeds. Past some hundreds the products are bound by arithmetic, and a draft costs
+/// what it could save.
+pub fn most_slots(setup: &Setup) -> usize {
+    capacity(setup, 0).batch.max(if setup.draft > 0 { 512 } else { 0 })
 }
 
 /// The most pages that one sequence reads.
@@ -40,6 +47,8 @@ pub enum MixerCache {
 
 pub struct EngineBuffers {
     pub capacity: Capacity,
+    /// In all layers together.
+    pub kv_token_bytes: usize,
     /// One for each layer.
     pub caches: Vec<MixerCache>,
     /// `[rows, hidden]`
@@ -57,10 +66,31 @@ pub struct EngineBuffers {
 }
 
 pub struct DecodeBuffers {
-    pub batch: DecodeBatch,
-    /// `[batch, logits_stride]`
+    /// `[batch]`
+    pub rows: Buffer<DecodeRow>,
+    /// `[batch, pages_per_row]`
+    pub tables: Buffer<u32>,
+    pub cascades: Option<Cascades>,
+    /// `[slots, logits_stride]`
     pub logits: Buffer<f32>,
     pub sample: SampleBuffers,
+    pub drafts: Option<DraftBuffers>,
+}
+
+impl DecodeBuffers {
+    fn carve(carver: &mut Carver, setup: &Setup, batch: usize) -> Self {
+        let (config, heads, slots) = (&setup.config, setup.config.heads(), most_slots(setup));
+        let sample = SampleBuffers::carve(carver, batch, config.vocab);
+        Self {
+            rows: carver.take(batch),
+            tables: carver.take(batch * pages_per_row(setup)),
+            cascades: Cascades::can_form(heads, setup.workload.longest_prompt)
+                .then(|| Cascades::carve(carver, heads, batch)),
+            logits: carver.take(slots * logits_stride(config.vocab)),
+            sample,
+            drafts: (setup.draft > 0).then(|| DraftBuffers::carve(carver, setup, sample, slots)),
+        }
+    }
 }
 
 pub struct PrefillBuffers {
@@ -87,22 +117,14 @@ impl EngineBuffers {
         });
         Self {
             capacity,
+            kv_token_bytes: config.attention_layers() * layer_page_bytes(heads, setup.kv) / PAGE_TOKENS,
             caches: caches.collect(),
             stream: FoldedStream::carve(carver, rows * config.hidden),
             projected: carver.take(rows * heads.qkv_width()),
             attended: carver.take(rows * heads.q_width()),
             activated: carver.take(rows * config.intermediate()),
             shrunk: carver.take(rows * setup.unmerged_lora().map_or(0, |lora| LoraShrink::width(lora.rank))),
-            decode: DecodeBuffers {
-                batch: DecodeBatch {
-                    rows: carver.take(batch),
-                    tables: carver.take(batch * pages_per_row(setup)),
-                    cascades: Cascades::can_form(heads, setup.workload.longest_prompt)
-                        .then(|| Cascades::carve(carver, heads, batch)),
-                },
-                logits: carver.take(batch * logits_stride(config.vocab)),
-                sample: SampleBuffers::carve(carver, batch, config.vocab),
-            },
+            decode: DecodeBuffers::carve(carver, setup, batch),
             prefill: PrefillBuffers {
                 tokens: carver.take(rows),
                 positions: carver.take(rows),

@@ -2,58 +2,66 @@
 
 use anyhow::Result;
 
+use super::speculate::DRAFT_PASSES;
 use super::{CudaEngine, GraphShape, bucket};
-use crate::backend::cuda::ops::{DecodeBatch, DecodeRow};
-use crate::backend::{Burst, Row};
+use crate::backend::cuda::ops::{DecodeBatch, DecodeRow, Fed, SampleBuffers};
+use crate::backend::cuda::runtime::Buffer;
+use crate::backend::{BURST_STEPS, Burst, Row};
 
 impl CudaEngine<'_> {
     pub(super) fn burst(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
         let (gpu, sample) = (&self.context.gpu, self.parts.buffers.decode.sample);
         let batch = self.upload_rows(rows)?;
-        let logits_divisor = self.network.config.multipliers.logits_divisor;
-        sample.start_burst(gpu, rows, stop_ids, logits_divisor)?;
-        let steps = rows.iter().map(|row| row.steps).max().unwrap_or(0);
-        let truncates = rows.iter().any(|row| row.sampling.is_truncated());
+        sample.start_burst(gpu, rows, stop_ids, self.network.config.multipliers.logits_divisor)?;
+        let shape = GraphShape {
+            bucket: batch.rows.len(),
+            shares_prefixes: matches!(batch.fed, Fed::InCascades(_)),
+            slots: self.plan_drafts(rows, batch)?,
+            truncates: rows.iter().any(|row| row.sampling.is_truncated()),
+        };
+        let most_steps = if shape.slots.is_some() { DRAFT_PASSES } else { BURST_STEPS };
+        let steps = rows.iter().map(|row| row.steps.min(most_steps)).max().unwrap_or(0);
         let mut burst = Burst::default();
         if rows.len() <= self.parts.max_graph_batch {
-            let shape = GraphShape { bucket: batch.rows.len(), shares_prefixes: batch.cascades.is_some(), truncates };
             if !self.parts.graphs.contains_key(&shape) {
-                let graph = gpu.capture(|| self.step(batch, truncates))?;
+                let graph = gpu.capture(|| self.step(batch, shape))?;
                 self.parts.graphs.insert(shape, graph);
             }
             (0..steps).try_for_each(|_| gpu.replay(&self.parts.graphs[&shape]))?;
             burst.graph_replays = steps;
         } else {
-            (0..steps).try_for_each(|_| self.step(batch, truncates))?;
+            (0..steps).try_for_each(|_| self.step(batch, shape))?;
             burst.eager_steps = steps;
         }
         burst.rows = sample.read_burst(gpu, rows.len())?;
+        burst.accepted_drafts = self.observe_drafts(shape.slots.is_some())?;
         Ok(burst)
     }
 
-    fn step(&self, batch: DecodeBatch, truncates: bool) -> Result<()> {
-        let (gpu, buffers) = (&self.context.gpu, &self.parts.buffers.decode);
-        self.feed(batch)?;
-        self.run_head(batch.rows.len())?;
-        if truncates {
-            self.parts.sample.truncate(gpu, buffers.logits, batch.rows, buffers.sample)?;
+    fn step(&self, batch: DecodeBatch, shape: GraphShape) -> Result<()> {
+        match shape.slots {
+            Some(slots) => self.pass_with_drafts(batch, slots, shape.truncates),
+            None => self.pass(batch, batch.rows, self.parts.buffers.decode.sample, shape.truncates),
         }
-        self.parts.sample.run(gpu, buffers.logits, batch.rows, buffers.sample)
     }
 
-    /// Runs the layers over each row's newest token.
-    fn feed(&self, batch: DecodeBatch) -> Result<()> {
-        let (context, buffers) = (self.context, &self.parts.buffers);
-        self.run_layers(buffers.decode.sample.tokens.first(batch.rows.len()), &|layer| {
-            self.parts.decode_attention.attend(
-                &context.gpu,
-                buffers.projected,
-                batch,
-                layer,
-                buffers.attended,
-                context.workspace,
-            )
-        })
+    /// Runs the model over `sample.tokens`, one for each of `samplers`, and samples the token after each.
+    pub(super) fn pass(
+        &self,
+        batch: DecodeBatch,
+        samplers: Buffer<DecodeRow>,
+        sample: SampleBuffers,
+        truncates: bool,
+    ) -> Result<()> {
+        let (gpu, parts, workspace) = (&self.context.gpu, &*self.parts, self.context.workspace);
+        self.run_layers(sample.tokens.first(samplers.len()), &|layer| {
+            parts.decode_attention.attend(gpu, parts.buffers.projected, batch, layer, parts.buffers.attended, workspace)
+        })?;
+        self.run_head(samplers.len())?;
+        if truncates {
+            parts.sample.truncate(gpu, parts.buffers.decode.logits, samplers, sample)?;
+        }
+        parts.sample.run(gpu, parts.buffers.decode.logits, samplers, sample)
     }
 
     /// Pads the batch to its bucket with rows that do not run.
@@ -73,15 +81,16 @@ impl CudaEngine<'_> {
         }
         states.resize(padded, DecodeRow::default());
         tokens.resize(padded, 0);
-        gpu.upload(&tables, buffers.batch.tables)?;
+        gpu.upload(&tables, buffers.tables)?;
         gpu.upload(&tokens, buffers.sample.tokens)?;
-        let cascades = match buffers.batch.cascades.filter(|_| self.parts.decode_attention.suits_cascades(padded)) {
+        let cascades = match buffers.cascades.filter(|_| self.parts.decode_attention.suits_cascades(padded)) {
             Some(cascades) => {
                 let prefixes: Vec<_> = rows.iter().map(|row| row.cache.prefix).collect();
                 cascades.form(gpu, self.network.config.heads(), &prefixes, padded)?
             }
             None => None,
         };
-        Ok(DecodeBatch { rows: gpu.upload(&states, buffers.batch.rows)?, cascades, ..buffers.batch })
+        let fed = cascades.map_or(Fed::Alone, Fed::InCascades);
+        Ok(DecodeBatch { rows: gpu.upload(&states, buffers.rows)?, tables: buffers.tables, fed })
     }
 }

@@ -4,6 +4,7 @@ mod append;
 mod buffers;
 mod decode;
 mod layers;
+mod speculate;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -13,8 +14,9 @@ use anyhow::Result;
 pub use self::buffers::{EngineBuffers, bucket, capacity, pages_per_row};
 use super::Context;
 use super::network::Network;
-use super::ops::{DecodeAttention, Embed, LoraShrink, Matmul, PagedPrefill, Sample, StoreKv};
+use super::ops::{DecodeAttention, Drafter, Embed, LoraShrink, Matmul, PagedPrefill, Sample, StoreKv};
 use super::runtime::{Compiler, Graph};
+use crate::backend::draft::{Budget, Counts};
 use crate::backend::{Append, Burst, Capacity, Engine, Row, Setup};
 use crate::model::Key;
 
@@ -29,6 +31,7 @@ pub struct EngineParts {
     decode_attention: DecodeAttention,
     paged_prefill: PagedPrefill,
     sample: Sample,
+    drafter: Option<Drafter>,
     /// Larger batches decode eagerly.
     max_graph_batch: usize,
     /// One decode step for each shape met so far.
@@ -39,6 +42,8 @@ pub struct EngineParts {
 struct GraphShape {
     bucket: usize,
     shares_prefixes: bool,
+    /// With drafts.
+    slots: Option<usize>,
     /// Some row has a top-k or a top-p.
     truncates: bool,
 }
@@ -47,6 +52,9 @@ pub struct CudaEngine<'a> {
     context: &'a Context,
     network: &'a Network,
     parts: &'a mut EngineParts,
+    /// These two start afresh each turn, so that a checkpoint need not hold them.
+    budget: Budget,
+    last_drafts: Counts,
 }
 
 impl EngineParts {
@@ -63,7 +71,14 @@ impl EngineParts {
             ),
             store_kv: StoreKv::new(compiler, config.heads(), setup.kv),
             paged_prefill: PagedPrefill::new(compiler, config.heads(), setup.kv),
-            decode_attention: DecodeAttention::new(compiler, config.heads(), config.norm_eps, setup.kv, longest_prefix),
+            decode_attention: DecodeAttention::new(
+                compiler,
+                config.heads(),
+                config.norm_eps,
+                setup.kv,
+                longest_prefix,
+                setup.draft,
+            ),
             sample: Sample::new(compiler, config.vocab),
             matmul: Matmul::new(
                 compiler,
@@ -72,6 +87,7 @@ impl EngineParts {
                 unmerged.map_or(0, |lora| lora.rank),
             ),
             lora_shrink: unmerged.map(|lora| LoraShrink::new(compiler, lora)),
+            drafter: (setup.draft > 0).then(|| Drafter::new(compiler, setup.draft)),
             max_graph_batch: setup.max_graph_batch,
             graphs: HashMap::new(),
             buffers,
@@ -79,7 +95,7 @@ impl EngineParts {
         // A rollout starts with its largest batches, so those compile first.
         let capacity = parts.buffers.capacity;
         for rows in (1..=capacity.append_tokens).rev().filter(|&rows| rows == bucket(rows)) {
-            let is_run = |key: Key| key.layer.is_some() || key == config.head() && rows <= capacity.batch;
+            let is_run = |key: Key| key.layer.is_some() || key == config.head() && rows <= buffers::most_slots(setup);
             for (_, matrix) in weights.matrices.iter().filter(|(key, _)| is_run(**key)) {
                 parts.matmul.prepare(matrix.shape, rows);
             }
@@ -88,7 +104,7 @@ impl EngineParts {
     }
 
     pub(super) fn take_turn<'a>(&'a mut self, context: &'a Context, network: &'a Network) -> CudaEngine<'a> {
-        CudaEngine { context, network, parts: self }
+        CudaEngine { context, network, parts: self, budget: Budget::default(), last_drafts: Counts::default() }
     }
 }
 

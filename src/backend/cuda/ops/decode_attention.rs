@@ -23,6 +23,7 @@ kernels! {
         workspace: Buffer<f32>,
         arrivals: Buffer<u32>,
         cascade: Buffer<CascadeMember>,
+        spans: Buffer<SlotSpan>,
     });
 }
 
@@ -46,12 +47,37 @@ pub struct DecodeBatch {
     pub rows: Buffer<DecodeRow>,
     /// Each row's page numbers: its prefix's, then its own.
     pub tables: Buffer<u32>,
-    pub cascades: Option<Cascades>,
+    pub fed: Fed,
+}
+
+/// The tokens that a batch feeds, and how they share their keys.
+#[derive(Clone, Copy)]
+pub enum Fed {
+    /// One for each row, as in the next.
+    Alone,
+    InCascades(Cascades),
+    /// Each row has a span of the slots.
+    WithDrafts {
+        spans: Buffer<SlotSpan>,
+        slots: usize,
+    },
+}
+
+device_struct! {
+    pub struct SlotSpan {
+        pub first: u32,
+        pub count: u32,
+    }
 }
 
 /// One split's result for one query: its output, row max and row sum, padded to whole 16 bytes.
 pub(super) fn partial_width(heads: Heads) -> usize {
     (heads.dim + 2).next_multiple_of(4)
+}
+
+/// As many of a row's tokens as fill a block's slots with their queries.
+fn tile_positions(heads: Heads, max_fed: usize) -> usize {
+    (MAX_SLOTS / heads.group()).clamp(1, max_fed)
 }
 
 /// The kernel for rows alone, at one size of block.
@@ -65,23 +91,35 @@ pub struct DecodeAttention {
     /// The largest first.
     alone: Vec<BlockSize>,
     in_cascades: Option<Kernel<DecodeAttentionParams>>,
+    with_drafts: Option<Kernel<DecodeAttentionParams>>,
+    /// The most tokens that a row feeds.
+    max_fed: usize,
     heads: Heads,
     norm_eps: f32,
 }
 
 impl DecodeAttention {
-    pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32, kv: KvFormat, longest_prefix: usize) -> Self {
+    pub fn new(
+        compiler: &Compiler,
+        heads: Heads,
+        norm_eps: f32,
+        kv: KvFormat,
+        longest_prefix: usize,
+        draft: usize,
+    ) -> Self {
         // int8 pages take fewer registers, and go by so fast that smaller blocks pay, as their starts overlap better.
         let (resident_warps, block_warps): (usize, &[usize]) = match kv {
             KvFormat::Native => (12, &[4]),
             KvFormat::Int8 => (16, &[4, 2]),
         };
         let multiprocessors = compiler.target.multiprocessors;
-        let kernel = |warps: usize, cascade_rows: usize| {
+        let kernel = |warps: usize, cascade_rows: usize, max_fed: usize| {
             let variant = with_pages(Variant::new(32 * warps), heads, kv)
                 .define("RESIDENT_WARPS", resident_warps)
                 .define("EARLY_BLOCKS", 8 * multiprocessors / warps)
                 .define("CASCADE_ROWS", cascade_rows)
+                .define("MAX_FED", max_fed)
+                .define("POSITIONS", tile_positions(heads, max_fed))
                 .define("MAX_SLOTS", MAX_SLOTS)
                 .define("PARTIAL_WIDTH", partial_width(heads));
             compiler.kernel(&variant)
@@ -90,10 +128,12 @@ impl DecodeAttention {
         let head_lanes = heads.dim / LANE_CHANNELS;
         let min_threads = (heads.group().min(MAX_SLOTS) + 2) * head_lanes;
         let block_size =
-            |&warps| BlockSize { kernel: kernel(warps, 1), wave: resident_warps / warps * multiprocessors };
+            |&warps| BlockSize { kernel: kernel(warps, 1, 1), wave: resident_warps / warps * multiprocessors };
         Self {
             alone: block_warps.iter().filter(|&warps| 32 * warps >= min_threads).map(block_size).collect(),
-            in_cascades: Cascades::can_form(heads, longest_prefix).then(|| kernel(4, Cascades::max_rows(heads))),
+            in_cascades: Cascades::can_form(heads, longest_prefix).then(|| kernel(4, Cascades::max_rows(heads), 1)),
+            with_drafts: (draft > 0).then(|| kernel(4, 1, 1 + draft)),
+            max_fed: 1 + draft,
             heads,
             norm_eps,
         }
@@ -131,31 +171,48 @@ impl DecodeAttention {
         output: Buffer<Half>,
         workspace: Workspace,
     ) -> Result<()> {
-        let (heads, rows, blocks_per_row) = (self.heads, batch.rows.len(), self.blocks_per_row());
-        let params = |workspace: Workspace, splits: usize, cascade| {
-            let split_rows = if splits > 1 { rows } else { 0 };
-            DecodeAttentionParams {
-                qkv: projected.first(rows * heads.qkv_width()),
-                rows: batch.rows,
-                page_tables: batch.tables,
-                pages: layer.pages,
-                cos_sin: layer.rotation.cos_sin,
-                norms_or_bias: layer.rotation.norms_or_bias,
-                eps: self.norm_eps,
-                out: output.first(rows * heads.q_width()),
-                workspace: workspace.partials.first(split_rows * heads.query * splits * partial_width(heads)),
-                arrivals: workspace.arrivals.first(split_rows * blocks_per_row),
-                cascade,
+        let (heads, rows) = (self.heads, batch.rows.len());
+        let mut params = DecodeAttentionParams {
+            qkv: projected,
+            rows: batch.rows,
+            page_tables: batch.tables,
+            pages: layer.pages,
+            cos_sin: layer.rotation.cos_sin,
+            norms_or_bias: layer.rotation.norms_or_bias,
+            eps: self.norm_eps,
+            out: output,
+            workspace: workspace.partials,
+            arrivals: workspace.arrivals,
+            cascade: Buffer::default(),
+            spans: Buffer::default(),
+        };
+        let (mut tokens, mut blocks_per_row) = (rows, self.blocks_per_row());
+        let (kernel, splits) = match batch.fed {
+            Fed::Alone => {
+                let size = self.best_block_size(rows);
+                (Some(&size.kernel), self.splits(rows, size))
+            }
+            Fed::InCascades(Cascades { members, workspace }) => {
+                (params.workspace, params.arrivals) = (workspace.partials, workspace.arrivals);
+                params.cascade = members.first(rows);
+                (self.in_cascades.as_ref(), Cascades::max_rows(heads))
+            }
+            Fed::WithDrafts { spans, slots } => {
+                let positions = tile_positions(heads, self.max_fed);
+                (params.spans, tokens) = (spans.first(rows), slots);
+                blocks_per_row *= self.max_fed.div_ceil(positions);
+                (self.with_drafts.as_ref(), self.splits(rows.max(slots / positions), &self.alone[0]))
             }
         };
-        let grid = |depth| Grid::new([blocks_per_row, rows, depth]).dependent();
-        if let Some(cascades) = batch.cascades {
-            let kernel = self.in_cascades.as_ref().context("no prefix is long enough for a cascade")?;
-            let members = cascades.members.first(rows);
-            return kernel.launch(gpu, grid(1), params(cascades.workspace, Cascades::max_rows(heads), members));
+        params.qkv = params.qkv.first(tokens * heads.qkv_width());
+        params.out = params.out.first(tokens * heads.q_width());
+        if splits > 1 {
+            params.workspace = params.workspace.first(tokens * heads.query * splits * partial_width(heads));
+            params.arrivals = params.arrivals.first(rows * blocks_per_row);
         }
-        let size = self.best_block_size(rows);
-        let splits = self.splits(rows, size);
-        size.kernel.launch(gpu, grid(splits), params(workspace, splits, Buffer::default()))
+        // A cascade's members are its splits.
+        let depth = if matches!(batch.fed, Fed::InCascades(_)) { 1 } else { splits };
+        let kernel = kernel.context("decode attention was not built for such a batch")?;
+        kernel.launch(gpu, Grid::new([blocks_per_row, rows, depth]).dependent(), params)
     }
 }

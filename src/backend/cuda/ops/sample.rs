@@ -2,7 +2,7 @@ use anyhow::{Result, ensure};
 
 use super::{DecodeRow, logits_stride};
 use crate::backend::cuda::runtime::{Buffer, Carver, Compiler, Gpu, Grid, Kernel, Variant, device_struct, kernels};
-use crate::backend::{BURST_STEPS, Row, Sampled};
+use crate::backend::{MOST_ROW_STEPS, Row, Sampled};
 
 kernels! {
     "sample.cu";
@@ -17,6 +17,7 @@ kernels! {
         rows: Buffer<DecodeRow>,
         stops: Buffer<StopIds>,
         chunks: Buffer<ChunkSoftmax>,
+        forced: Buffer<u32>,
         states: Buffer<SampleRow>,
         tokens: Buffer<u32>,
         sampled: Buffer<SampledToken>,
@@ -35,14 +36,14 @@ const CHUNK: usize = PER_THREAD * THREADS;
 const MAX_STOP_IDS: usize = 64;
 
 device_struct! {
-    struct StopIds {
+    pub(super) struct StopIds {
         count: u32,
         ids: [u32; MAX_STOP_IDS],
     }
 }
 
 device_struct! {
-    struct SampleRow {
+    pub(super) struct SampleRow {
         seed: u64,
         first_draw: u32,
         produced: u32,
@@ -54,14 +55,14 @@ device_struct! {
 }
 
 device_struct! {
-    struct ChunkSoftmax {
+    pub(super) struct ChunkSoftmax {
         max_logit: f32,
         sum: f32,
     }
 }
 
 device_struct! {
-    struct SampledToken {
+    pub(super) struct SampledToken {
         token: u32,
         logprob: f32,
     }
@@ -72,12 +73,13 @@ pub struct SampleBuffers {
     /// `[rows]`: the token that each feeds next.
     pub tokens: Buffer<u32>,
     /// `[rows]`
-    states: Buffer<SampleRow>,
-    stops: Buffer<StopIds>,
+    pub(super) states: Buffer<SampleRow>,
+    pub(super) stops: Buffer<StopIds>,
     /// `[rows, chunks]`
-    chunks: Buffer<ChunkSoftmax>,
-    /// `[rows, BURST_STEPS]`
-    sampled: Buffer<SampledToken>,
+    pub(super) chunks: Buffer<ChunkSoftmax>,
+    /// `[rows, MOST_ROW_STEPS]` each.
+    pub(super) forced: Buffer<u32>,
+    pub(super) sampled: Buffer<SampledToken>,
 }
 
 impl SampleBuffers {
@@ -87,7 +89,8 @@ impl SampleBuffers {
             states: carver.take(rows),
             stops: carver.take(1),
             chunks: carver.take(rows * vocab.div_ceil(CHUNK)),
-            sampled: carver.take(rows * BURST_STEPS),
+            forced: carver.take(rows * MOST_ROW_STEPS),
+            sampled: carver.take(rows * MOST_ROW_STEPS),
         }
     }
 
@@ -104,6 +107,11 @@ impl SampleBuffers {
             top_p: sampling.top_p.filter(|_| sampling.is_truncated()).unwrap_or(1.0),
         };
         gpu.upload(&rows.iter().map(state).collect::<Vec<_>>(), self.states)?;
+        let mut forced = vec![u32::MAX; rows.len() * MOST_ROW_STEPS];
+        for (row, to) in rows.iter().zip(forced.chunks_mut(MOST_ROW_STEPS)) {
+            to.iter_mut().zip(row.forced).for_each(|(to, &token)| *to = token);
+        }
+        gpu.upload(&forced, self.forced)?;
         let mut stops = StopIds { count: count as u32, ids: [0; MAX_STOP_IDS] };
         stops.ids[..count].copy_from_slice(stop_ids);
         gpu.upload(&[stops], self.stops).map(drop)
@@ -112,9 +120,10 @@ impl SampleBuffers {
     /// What the first `rows` rows have sampled since `start_burst`. A row whose logits held a NaN has a NaN log-prob.
     pub fn read_burst(&self, gpu: &Gpu, rows: usize) -> Result<Vec<Vec<Sampled>>> {
         let states = gpu.download(self.states.first(rows))?;
-        let bursts = gpu.download(self.sampled.first(rows * BURST_STEPS))?;
+        let bursts = gpu.download(self.sampled.first(rows * MOST_ROW_STEPS))?;
         let sampled = |&SampledToken { token, logprob }: &SampledToken| Sampled { token, logprob };
-        let each_row = bursts.chunks(BURST_STEPS).zip(states).map(|(burst, state)| &burst[..state.produced as usize]);
+        let each_row =
+            bursts.chunks(MOST_ROW_STEPS).zip(states).map(|(burst, state)| &burst[..state.produced as usize]);
         Ok(each_row.map(|burst| burst.iter().map(sampled).collect()).collect())
     }
 }
@@ -133,7 +142,7 @@ impl Sample {
         let variant = over_logits(THREADS)
             .define("PER_THREAD", PER_THREAD)
             .define("MAX_STOP_IDS", MAX_STOP_IDS)
-            .define("BURST", BURST_STEPS);
+            .define("BURST", MOST_ROW_STEPS);
         Self {
             softmax_chunks: compiler.kernel(&variant),
             pick_tokens: compiler.kernel(&variant),
@@ -159,11 +168,11 @@ impl Sample {
     pub fn run(&self, gpu: &Gpu, logits: Buffer<f32>, rows: Buffer<DecodeRow>, buffers: SampleBuffers) -> Result<()> {
         let (count, chunks_per_row) = (rows.len(), self.vocab.div_ceil(CHUNK));
         let logits = logits.first(count * logits_stride(self.vocab));
-        let SampleBuffers { tokens, states, stops, chunks, sampled } = buffers;
+        let SampleBuffers { tokens, states, stops, chunks, forced, sampled } = buffers;
         let chunks = chunks.first(count * chunks_per_row);
         let params = SoftmaxChunksParams { logits, rows, states, chunks };
         self.softmax_chunks.launch(gpu, Grid::new([chunks_per_row, count, 1]).dependent(), params)?;
-        let params = PickTokensParams { logits, rows, stops, chunks, states, tokens, sampled };
+        let params = PickTokensParams { logits, rows, stops, chunks, forced, states, tokens, sampled };
         self.pick_tokens.launch(gpu, Grid::line(count).dependent(), params)
     }
 }

@@ -14,7 +14,7 @@ impl Workspace {
     /// the launchers check their lengths.
     pub fn carve(carver: &mut Carver, target: Target) -> Self {
         const PARTIALS_PER_SM: usize = 4 * Tiling::MAX_TOKENS * Tiling::ACC_STRIDE;
-        const RESULTS_PER_SM: usize = 8;
+        const RESULTS_PER_SM: usize = 32;
         Self {
             partials: carver.take(target.multiprocessors * PARTIALS_PER_SM),
             arrivals: carver.take(target.multiprocessors * RESULTS_PER_SM),

@@ -16,6 +16,7 @@ pub const FILES: &[(&str, &str)] = embed![
     "decode_attention.cu",
     "decode_row.cuh",
     "decode_work.cuh",
+    "draft.cu",
     "embed.cu",
     "flash_forward.cuh",
     "folded_norm.cuh",

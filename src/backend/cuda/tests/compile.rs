@@ -30,7 +30,7 @@ fn every_kernel_compiles_for_every_architecture() {
             // The last has every format that a GGUF can, several to a matrix.
             let weights =
                 if index == 7 { Prequantized::new(&WEIGHTS, &config, &MIXED).formats } else { weights.into() };
-            let setup = Setup { weights, precision, kv, training, ..setup(config) };
+            let setup = Setup { draft: [7, 0, 2][index % 3], weights, precision, kv, training, ..setup(config) };
             let compiler = Rc::new(Compiler::new(target, precision).unwrap());
             let plan = MemoryPlan { micro_batch_tokens: 1024, kv_tokens: 1024, ..MemoryPlan::default() };
             Carver::measure(|carver| {

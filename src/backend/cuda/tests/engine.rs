@@ -8,43 +8,42 @@ use crate::model::{Heads, Stored, TensorKind, TensorSpec};
 use crate::rollout::{self, Options, Request, Rollout};
 
 /// The longest is split between attention's blocks; the others end inside, at and after a page's edge.
-fn prompts() -> [Vec<u32>; 4] {
+pub fn prompts() -> [Vec<u32>; 4] {
     [600, 1, 17, 42].map(|len| tokens(len as u64, len))
 }
 
 fn roll_out(backend: &mut dyn Backend, answers: usize) -> Rollout {
     let prompts = prompts();
-    let request = |(index, prompt)| Request {
-        prompt,
-        seeds: (100 * index as u64..).take(answers).collect(),
-        forced_lengths: None,
-    };
+    let request =
+        |(index, prompt)| Request { prompt, seeds: (100 * index as u64..).take(answers).collect(), scripts: None };
     let requests: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().map(request).collect();
     let options = Options { max_tokens: 70, sampling: Sampling::at(0.8), stop_ids: &[2, 3, 4, 5], stop_text: None };
     rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap()
 }
 
-fn logprobs(rollout: &Rollout) -> Vec<f32> {
+pub fn logprobs(rollout: &Rollout) -> Vec<f32> {
     rollout.groups.iter().flatten().flat_map(|answer| answer.sequence.logprobs.clone()).collect()
+}
+
+/// The learner's log-probs of a rollout of `prompts`.
+pub fn scores_on(backend: &mut dyn Backend, rollout: &Rollout, temperature: f32) -> Vec<f32> {
+    let prompts = prompts();
+    let mut groups = Vec::new();
+    for (prompt, answers) in prompts.iter().zip(&rollout.groups) {
+        groups.push(SharedPrompt { prompt, sequences: answers.iter().map(|answer| &answer.sequence).collect() });
+    }
+    backend.learner().unwrap().score(Scorer::Policy, &Packed::new(&groups), temperature).unwrap().logprobs
 }
 
 /// The largest over the cards of the mean gap to the CPU's f32 log-probs, with the same quantized weights.
 fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
     let matched = Training { matched: setup.weights != Formats::NATIVE, lora: setup.lora(), reference: false };
     let on_cpu = on_cpu(&Setup { training: Some(matched), ..setup.clone() }, weights);
-    let (mut cpu, prompts) = (with_adapter(on_cpu, setup), prompts());
+    let mut cpu = with_adapter(on_cpu, setup);
     let gap_on = |card: Card| {
         let mut gpu = with_adapter(on_gpu(&card, setup, weights), setup);
         let rollout = roll_out(&mut *gpu, setup.workload.answers_per_prompt);
-        let groups = prompts.iter().zip(&rollout.groups);
-        let groups: Vec<_> = groups
-            .map(|(prompt, answers)| SharedPrompt {
-                prompt,
-                sequences: answers.iter().map(|answer| &answer.sequence).collect(),
-            })
-            .collect();
-        let expected = cpu.learner().unwrap().score(Scorer::Policy, &Packed::new(&groups), 0.8).unwrap();
-        let gap = mean_gap(&logprobs(&rollout), &expected.logprobs);
+        let gap = mean_gap(&logprobs(&rollout), &scores_on(&mut *cpu, &rollout, 0.8));
         println!(
             "{:?} {:?} {:?}, hopper {}: gap {gap}",
             setup.config.family, setup.kv, setup.precision, card.target.hopper
@@ -56,7 +55,7 @@ fn gap(setup: &Setup, weights: &dyn WeightSource) -> f32 {
 }
 
 /// Logits here have a deviation near 1.3, and carry some tens of roundings.
-const BF16_GAP: f32 = 2.0 * BF16_ERROR;
+pub const BF16_GAP: f32 = 2.0 * BF16_ERROR;
 
 #[test]
 #[ignore = "needs a GPU"]

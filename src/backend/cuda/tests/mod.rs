@@ -4,6 +4,7 @@ mod attention;
 mod checks;
 mod compile;
 mod decode_attention;
+mod draft;
 mod embed;
 mod engine;
 mod kernels;
@@ -89,6 +90,7 @@ fn setup(config: Config) -> Setup {
         weights: Format::Native.into(),
         kv: KvFormat::Native,
         max_graph_batch: 256,
+        draft: 0,
         training: Some(Training::default()),
         workload: Workload {
             prompts: 4,

@@ -2,7 +2,7 @@
 
 use super::super::ops::{DecodeRow, Sample, SampleBuffers, logits_stride};
 use super::*;
-use crate::backend::{BURST_STEPS, KvCache, Row, Sampled, Sampling, cpu};
+use crate::backend::{BURST_STEPS, Row, Sampled, Sampling, cpu};
 
 /// In three chunks.
 const VOCAB: usize = 9001;
@@ -19,7 +19,7 @@ fn burst(
     let logits = rig.put(&rows.iter().flat_map(|row| padded(row.0)).collect::<Vec<_>>());
     let states = rig.put(&rows.iter().map(|row| row.1).collect::<Vec<_>>());
     let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, rows.len(), VOCAB)).unwrap();
-    let started: Vec<_> = rows.iter().map(|row| sampling_row(sampling, 77, row.2)).collect();
+    let started: Vec<_> = rows.iter().map(|row| Row::starting(sampling, 77, row.2)).collect();
     buffers.start_burst(&rig.gpu, &started, stop_ids, 1.0).unwrap();
     let sample = Sample::new(&rig.compiler, VOCAB);
     for _ in 0..BURST_STEPS {
@@ -29,10 +29,6 @@ fn burst(
         sample.run(&rig.gpu, logits, states, buffers).unwrap();
     }
     (buffers.read_burst(&rig.gpu, rows.len()).unwrap(), rig.get(states))
-}
-
-fn sampling_row(sampling: Sampling, seed: u64, sampled: usize) -> Row<'static> {
-    Row { cache: KvCache::default(), token: 0, steps: BURST_STEPS, sampling, seed, sampled }
 }
 
 fn row(own_tokens: u32, steps_left: u32) -> DecodeRow {
@@ -119,7 +115,7 @@ fn tokens_follow_the_softmax() {
         let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, ROWS, VOCAB)).unwrap();
         let draw = |temperature| {
             let rows = rig.put(&[DecodeRow { steps_left: 16, ..DecodeRow::default() }; ROWS]);
-            let start = |row| sampling_row(Sampling::at(temperature), random::draw(1, row), 0);
+            let start = |row| Row::starting(Sampling::at(temperature), random::draw(1, row), 0);
             buffers.start_burst(&rig.gpu, &(0..ROWS as u64).map(start).collect::<Vec<_>>(), &[], 1.0).unwrap();
             for _ in 0..16 {
                 rig.gpu.synchronize().unwrap();
@@ -161,7 +157,7 @@ fn each_row_keeps_its_own_top_k_and_top_p() {
         let padded = cases.iter().map(|(logits, _)| [logits, &vec![99.0; logits_stride(VOCAB) - VOCAB][..]].concat());
         let logits = rig.put(&padded.flatten().collect::<Vec<_>>());
         let buffers = rig.gpu.carve(|carver| SampleBuffers::carve(carver, cases.len(), VOCAB)).unwrap();
-        let rows: Vec<_> = cases.iter().map(|&(_, sampling)| sampling_row(sampling, 0, 0)).collect();
+        let rows: Vec<_> = cases.iter().map(|&(_, sampling)| Row::starting(sampling, 0, 0)).collect();
         buffers.start_burst(&rig.gpu, &rows, &[], 1.0).unwrap();
         let states = rig.put(&vec![row(0, 1); cases.len()]);
         Sample::new(&rig.compiler, VOCAB).truncate(&rig.gpu, logits, states, buffers).unwrap();

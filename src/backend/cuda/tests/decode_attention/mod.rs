@@ -3,6 +3,7 @@
 //! Over many keys, a diffuse softmax hides a lost one. So a test runs many probes of one decode step, and aims a query
 //! at each key of each row in turn. Each test also makes sure that leaving that key out would fail it.
 
+mod drafts;
 mod paged_prefill;
 mod reference;
 mod scene;

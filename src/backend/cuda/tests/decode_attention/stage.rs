@@ -4,7 +4,7 @@ use super::super::*;
 use super::scene::{NORM_EPS, Row, Scene};
 use crate::backend::Paged;
 use crate::backend::cuda::ops::{
-    Cascades, DecodeAttention, DecodeBatch, DecodeRow, PagedLayer, Rotation, StoreKv, Workspace, layer_page_bytes,
+    Cascades, DecodeAttention, DecodeBatch, DecodeRow, Fed, PagedLayer, Rotation, StoreKv, Workspace, layer_page_bytes,
 };
 use crate::model::Heads;
 
@@ -54,7 +54,7 @@ pub struct Stage<'a> {
 
 pub fn launcher(rig: &Rig, heads: Heads, kv: KvFormat, path: Path) -> DecodeAttention {
     let longest_prefix = if path == Path::Cascades { usize::MAX } else { 0 };
-    DecodeAttention::new(&rig.compiler, heads, NORM_EPS, kv, longest_prefix)
+    DecodeAttention::new(&rig.compiler, heads, NORM_EPS, kv, longest_prefix, 0)
 }
 
 impl<'a> Stage<'a> {
@@ -72,9 +72,12 @@ impl<'a> Stage<'a> {
         Self { rig, scene, kv, attention, workspace, cascades }
     }
 
-    /// Poisoned pages, in which a prefill has then stored the chosen positions of each row.
     pub fn layer(&self, is_stored: impl Fn(&Row, usize) -> bool) -> PagedLayer {
-        let (rig, scene) = (self.rig, self.scene);
+        Self::pages(self.rig, self.scene, self.kv, is_stored)
+    }
+
+    /// Poisoned pages, in which a prefill has then stored the chosen positions of each row.
+    pub fn pages(rig: &Rig, scene: &Scene, kv: KvFormat, is_stored: impl Fn(&Row, usize) -> bool) -> PagedLayer {
         let mut tokens = std::collections::BTreeMap::new();
         for row in &scene.rows {
             let stored = (0..row.tokens()).filter(|&position| is_stored(row, position));
@@ -87,11 +90,11 @@ impl<'a> Stage<'a> {
             qkv.extend(keys_and_values.flat_map(|head| scene.cached(row, position, head)));
         }
         let layer = PagedLayer {
-            pages: rig.poisoned(scene.pages * layer_page_bytes(scene.heads, self.kv)),
+            pages: rig.poisoned(scene.pages * layer_page_bytes(scene.heads, kv)),
             rotation: Rotation { cos_sin: rig.put(&scene.cos_sin), norms_or_bias: rig.put(&scene.norms_or_bias) },
         };
         let slots: Vec<u32> = tokens.into_keys().collect();
-        let store = StoreKv::new(&rig.compiler, scene.heads, self.kv);
+        let store = StoreKv::new(&rig.compiler, scene.heads, kv);
         store.run(&rig.gpu, rig.put_half(&qkv), rig.put(&slots), layer).unwrap();
         layer
     }
@@ -109,7 +112,11 @@ impl<'a> Stage<'a> {
             tables.extend(row.prefix_pages.iter().chain(&row.own_pages).copied());
         }
         rows.resize(rows.len() + MAX_PADDING, DecodeRow::default());
-        DecodeBatch { rows: self.rig.put(&rows), tables: self.rig.put(&tables), cascades: self.cascades }
+        DecodeBatch {
+            rows: self.rig.put(&rows),
+            tables: self.rig.put(&tables),
+            fed: self.cascades.map_or(Fed::Alone, Fed::InCascades),
+        }
     }
 
     /// Launches a step for each `[padded rows, qkv_width]` of `projected`, and returns as many outputs.
