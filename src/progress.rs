@@ -78,13 +78,20 @@ fn step_line(metrics: &Metrics, steps: u64) -> String {
     let times = &metrics.times;
     let stages = times.stages().map(|(name, seconds)| format!("{name} {seconds:.2}")).join(", ");
     let extras: String = times.extras().map(|(name, seconds)| format!(" + {name} {seconds:.2} s")).collect();
+    let (grad, gap) = (optional(metrics.grad_norm), optional(metrics.logprob_gap));
+    let figures = match &metrics.rollout {
+        Some(rollout) => {
+            format!(
+                "reward {}  length {:.0}  grad {grad}  gap {gap}",
+                optional(rollout.reward),
+                rollout.response_tokens
+            )
+        }
+        None => format!("loss {}  tokens {}  grad {grad}", optional(metrics.loss), metrics.tokens_trained),
+    };
     format!(
-        "step {:>width$}/{steps}  reward {}  length {:.0}  grad {}  gap {}  {:.2} s ({stages}){extras}",
+        "step {:>width$}/{steps}  {figures}  {:.2} s ({stages}){extras}",
         metrics.step,
-        optional(metrics.reward),
-        metrics.response_tokens,
-        optional(metrics.grad_norm),
-        optional(metrics.logprob_gap),
         times.step,
         width = steps.to_string().len(),
     )

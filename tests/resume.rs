@@ -113,6 +113,20 @@ fn kills_change_nothing_with_a_quantized_base_on_cuda() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &["lora.base=q4_k"]);
 }
 
+const WARM_START: [&str; 2] = ["sft.batch=6", "sft.completion_field=question"];
+
+#[test]
+fn kills_change_nothing_in_a_warm_start() {
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen2(), "cpu", 2, &WARM_START);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kills_change_nothing_in_a_warm_start_on_cuda() {
+    let matched = [&WARM_START[..], &["rollout.weights=q4_k"]].concat();
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &matched);
+}
+
 const SELF_TAUGHT: [&str; 3] = ["teacher.name=self", "teacher.weights=q8_k", "rollout.weights=q4_k"];
 
 #[test]

@@ -7,7 +7,7 @@ use crate::backend::{KvFormat, Precision};
 use crate::console::ending;
 use crate::quant::Quantization;
 use crate::recipe::Recipe;
-use crate::train::{Batch, Evaluation, Metrics};
+use crate::train::{Batch, Evaluation, Metrics, RolloutMetrics};
 
 /// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.14.
 pub const LARGE_GAP: f64 = 0.1;
@@ -58,12 +58,12 @@ impl Advisor {
         if metrics.updates_skipped > 0 {
             warnings.push(format!("step {}: the gradient was not finite, so its update was skipped", metrics.step));
         }
-        let Some(batch) = batch else { return warnings };
-        let learned_nothing = (metrics.groups_with_signal == 0.0 && recipe.teacher.is_none())
+        let Some((batch, rollout)) = batch.zip(metrics.rollout.as_ref()) else { return warnings };
+        let learned_nothing = (rollout.groups_with_signal == 0.0 && recipe.teacher.is_none())
             || metrics.tokens_trained + metrics.updates_skipped == 0;
         self.steps_without_signal = if learned_nothing { self.steps_without_signal + 1 } else { 0 };
         if first_time(self.steps_without_signal >= STEPS_WITHOUT_SIGNAL, &mut self.told_of_signal) {
-            warnings.push(no_signal(batch, metrics));
+            warnings.push(no_signal(batch, rollout));
         }
         let gap = metrics.logprob_gap.unwrap_or(0.0);
         if first_time(gap > LARGE_GAP, &mut self.told_of_gap) {
@@ -89,7 +89,7 @@ impl Advisor {
     }
 }
 
-fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
+fn no_signal(batch: &Batch, metrics: &RolloutMetrics) -> String {
     const SHOWN_CHARACTERS: usize = 300;
     let cause = no_signal_cause(metrics);
     let sample = &batch.groups[0].samples[0];
@@ -101,7 +101,7 @@ fn no_signal(batch: &Batch, metrics: &Metrics) -> String {
     )
 }
 
-fn no_signal_cause(metrics: &Metrics) -> String {
+fn no_signal_cause(metrics: &RolloutMetrics) -> String {
     let truncated = 100.0 * metrics.truncated;
     if metrics.groups_with_signal > 0.0 {
         "`loss.mask_truncated` takes out every answer that has an advantage: raise `rollout.max_tokens`".into()
@@ -157,10 +157,10 @@ mod tests {
     #[test]
     fn truncation_is_blamed_only_where_it_costs_the_signal() {
         let cause = |groups_all_right, groups_with_signal| {
-            let scored = Metrics { reward: Some(0.0), truncated: 1.0, ..Metrics::default() };
-            no_signal_cause(&Metrics { groups_all_right, groups_with_signal, ..scored })
+            let scored = RolloutMetrics { reward: Some(0.0), truncated: 1.0, ..RolloutMetrics::default() };
+            no_signal_cause(&RolloutMetrics { groups_all_right, groups_with_signal, ..scored })
         };
-        assert!(no_signal_cause(&Metrics { truncated: 1.0, ..Metrics::default() }).contains("abstained"));
+        assert!(no_signal_cause(&RolloutMetrics { truncated: 1.0, ..RolloutMetrics::default() }).contains("abstained"));
         assert!(cause(1.0, 0.0).contains("already solves"));
         assert!(cause(0.0, 0.0).contains("100% of the answers were truncated"));
         assert!(cause(0.5, 0.5).contains("`loss.mask_truncated`"));

@@ -112,7 +112,8 @@ impl Logs {
         let line = |problem: &&Problem| {
             let replies = problem.replies().map(|reply| tokenizer.decode(reply));
             let completion = replies.collect::<Result<Vec<_>>>()?.join("\n");
-            let mut line = json!({ "step": step, "prompt": problem.prompt, "completion": completion });
+            let mut line =
+                json!({ "step": step, "row": problem.number, "prompt": problem.prompt, "completion": completion });
             if count < 0 {
                 line["sequences"] = serde_json::to_value(&problem.demonstration)?;
             }

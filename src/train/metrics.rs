@@ -17,6 +17,29 @@ pub struct Metrics {
     pub step: u64,
     /// Seconds since 1970.
     pub timestamp: Option<f64>,
+    /// A warm start has none.
+    #[serde(flatten)]
+    pub rollout: Option<RolloutMetrics>,
+    pub loss: Option<f64>,
+    pub grad_norm: Option<f64>,
+    pub lr: f64,
+    pub entropy: Option<f64>,
+    pub kl: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub teacher_kl: Option<f64>,
+    pub clip_fraction: Option<f64>,
+    pub logprob_gap: Option<f64>,
+    pub loss_scale: Option<f64>,
+    pub updates_skipped: usize,
+    pub tokens_trained: usize,
+    pub peak_memory_bytes: Option<u64>,
+    #[serde(flatten)]
+    pub times: Times,
+}
+
+/// These cover all that was sampled.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct RolloutMetrics {
     pub reward: Option<f64>,
     #[serde(flatten)]
     pub each_reward: Map<String, Value>,
@@ -31,32 +54,16 @@ pub struct Metrics {
     pub episodes: Option<EpisodeMetrics>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent_wait_s: Option<f64>,
-    pub loss: Option<f64>,
-    pub grad_norm: Option<f64>,
-    pub lr: f64,
-    pub entropy: Option<f64>,
-    pub kl: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub teacher_kl: Option<f64>,
-    pub clip_fraction: Option<f64>,
-    pub logprob_gap: Option<f64>,
-    pub loss_scale: Option<f64>,
-    pub updates_skipped: usize,
     pub tokens_generated: usize,
-    pub tokens_trained: usize,
     pub graph_replays: usize,
     pub eager_steps: usize,
     pub tokens_per_pass: f64,
     /// Answers had to wait for room in the KV pool.
     pub queued: bool,
-    pub peak_memory_bytes: Option<u64>,
-    #[serde(flatten)]
-    pub times: Times,
 }
 
-impl Metrics {
-    /// The rollout's metrics cover all that was sampled; the others are means over the updates that were applied.
-    pub fn new(step: u64, batch: &Batch, reward_names: &[String], updates: &[Update]) -> Self {
+impl RolloutMetrics {
+    fn new(batch: &Batch, reward_names: &[String]) -> Self {
         let samples = |value: fn(&Sample) -> f64| mean(batch.all_samples().map(value)).unwrap_or_default();
         let groups = |test: fn(&Group) -> bool| share(batch.all_groups().map(test)).unwrap_or_default();
         Self {
@@ -70,13 +77,22 @@ impl Metrics {
             groups_with_signal: groups(Group::has_signal),
             episodes: EpisodeMetrics::of(batch.episodes()),
             agent_wait_s: batch.episodes().next().map(|_| batch.decoding.agent_wait.as_secs_f64()),
-            clip_fraction: per_token(updates, |update| Some(update.totals.clipped as f64)),
-            logprob_gap: per_token(updates, |update| Some(update.totals.gap)),
             tokens_generated: batch.all_samples().map(Sample::tokens).sum(),
             graph_replays: batch.decoding.graph_replays,
             eager_steps: batch.decoding.eager_steps,
             tokens_per_pass: batch.decoding.tokens_per_pass(),
             queued: batch.decoding.queued,
+        }
+    }
+}
+
+impl Metrics {
+    /// The updates' metrics are means over those that were applied.
+    pub fn new(step: u64, batch: &Batch, reward_names: &[String], updates: &[Update]) -> Self {
+        Self {
+            rollout: Some(RolloutMetrics::new(batch, reward_names)),
+            clip_fraction: per_token(updates, |update| Some(update.totals.clipped as f64)),
+            logprob_gap: per_token(updates, |update| Some(update.totals.gap)),
             ..Self::of_updates(step, updates)
         }
     }

@@ -21,7 +21,7 @@ use anyhow::Result;
 
 pub use batch::{Batch, Sample};
 pub use evaluate::{Evaluation, Graded, accuracy_reward, evaluate};
-pub use metrics::Metrics;
+pub use metrics::{Metrics, RolloutMetrics};
 pub use monitor::{Observer, timed};
 pub use optimizer::start_adapter;
 pub use state::State;
