@@ -1,6 +1,6 @@
 """The runs that `parity.py` replays, and how far `grpo` may be from PyTorch in each."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import families
 from families import Config
@@ -54,6 +54,8 @@ class Case:
     teacher: Config = field(default_factory=dict)
     # The `config.json` of the model in the folder `teacher`.
     teacher_config: Config | None = None
+    # Of a `regex` reward, in place of the math reward.
+    pattern: str | None = None
     limits: dict[str, Limits] = field(default_factory=dict)
 
     @property
@@ -143,12 +145,13 @@ TEACHERS = {
     "teacher-two-updates": Case(QWEN3, teacher={"name": "teacher"}, teacher_config=GRANITE, loss={"updates": 2}),
     "teacher-self": Case(QWEN3, teacher={"name": "self", "weight": 4.0}, rollout=MATCHED_Q4_K),
 }
-# A cold model repeats itself, so that drafts often hold.
-COLD: Config = {"temperature": 0.35, "draft": 7}
+# A cold model repeats itself, so that drafts often hold, but it seldom writes a number. The temperature magnifies
+# rounding five times, which fp16 more than makes up for.
+COLD = Case(QWEN3, model={"precision": "fp16"}, rollout={"temperature": 0.2, "draft": 7}, pattern="[bdf]$")
 DRAFTS = {
-    "drafts": Case(QWEN3, rollout=COLD),
-    "drafts-one-kv-head": Case(QWEN2, rollout=COLD | {"draft": 3}, memory={"kv_tokens": 2048}),
-    "drafts-q4_k-base": Case(QWEN3, rollout=COLD, lora=LORA | {"base": "q4_k"}),
+    "drafts": COLD,
+    "drafts-cramped": replace(COLD, rollout=COLD.rollout | {"draft": 3}, memory={"kv_tokens": 2048}),
+    "drafts-q4_k-base": replace(COLD, lora=LORA | {"base": "q4_k"}),
 }
 WARM_STARTS = {
     "sft": Case(QWEN3, sft={"batch": 12}, memory={"micro_batch_tokens": 512}),
