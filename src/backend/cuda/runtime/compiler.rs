@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
@@ -98,6 +99,15 @@ pub struct Compiler {
     cache: Option<PathBuf>,
     threads: rayon::ThreadPool,
     requested: RefCell<HashMap<Job, Cubin>>,
+    is_dropped: Arc<AtomicBool>,
+}
+
+/// A short run can end before its last kernels compile, and NVRTC crashes if the process exits under it.
+impl Drop for Compiler {
+    fn drop(&mut self) {
+        self.is_dropped.store(true, Ordering::Relaxed);
+        self.requested.get_mut().values().for_each(|cubin| drop(cubin.wait()));
+    }
 }
 
 impl Compiler {
@@ -107,7 +117,7 @@ impl Compiler {
         let sources = xxh3_128(FILES.iter().map(|(_, text)| *text).collect::<String>().as_bytes());
         let cache = dirs::cache_dir().map(|root| root.join(format!("grpo/kernels/{version}-{sources:032x}")));
         let threads = rayon::ThreadPoolBuilder::new().stack_size(16 << 20).build()?;
-        Ok(Self { target, precision, cache, threads, requested: RefCell::default() })
+        Ok(Self { target, precision, cache, threads, requested: RefCell::default(), is_dropped: Arc::default() })
     }
 
     /// Returns at once. The kernel's first launch waits for its compilation.
@@ -129,9 +139,14 @@ impl Compiler {
 
     fn start(&self, job: Job) -> Cubin {
         let cubin = Cubin::default();
-        let (slot, cache) = (cubin.clone(), self.cache.clone());
+        let (slot, cache, is_dropped) = (cubin.clone(), self.cache.clone(), self.is_dropped.clone());
         self.threads.spawn_fifo(move || {
-            slot.0.get_or_init(|| cached(cache.as_deref(), &job).map_err(|error| format!("{error:#}")));
+            slot.0.get_or_init(|| {
+                if is_dropped.load(Ordering::Relaxed) {
+                    return Err(format!("{} was not compiled, as its compiler is gone", job.file));
+                }
+                cached(cache.as_deref(), &job).map_err(|error| format!("{error:#}"))
+            });
         });
         cubin
     }
