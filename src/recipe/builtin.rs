@@ -9,11 +9,13 @@ pub struct Builtin {
 impl Builtin {
     pub const SUMS: Self = Self { name: "sums", text: include_str!("../../recipes/sums.toml") };
     pub const SUMS_CPU: Self = Self { name: "sums-cpu", text: include_str!("../../recipes/sums-cpu.toml") };
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 6] = [
         Self { name: "gsm8k", text: include_str!("../../recipes/gsm8k.toml") },
+        Self { name: "gsm8k-1.7b", text: include_str!("../../recipes/gsm8k-1.7b.toml") },
         Self { name: "gsm8k-smol", text: include_str!("../../recipes/gsm8k-smol.toml") },
         Self::SUMS,
         Self::SUMS_CPU,
+        Self { name: "sums-q4", text: include_str!("../../recipes/sums-q4.toml") },
     ];
 
     /// Takes `gsm8k` or `gsm8k.toml`.

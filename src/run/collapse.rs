@@ -61,7 +61,7 @@ pub struct Collapse {
 
 impl Collapse {
     pub const CURE: &str = "The model may have stopped showing its working: see `samples.jsonl`. That seldom comes \
-                            back, so start again with a lower `optimizer.lr`, or with `loss.kl`.";
+                            back, so start again with a lower `rollout.temperature`, at which a long answer slips less.";
 
     /// Whether the run is collapsed at the last of its `steps`.
     pub fn find(steps: &[Sampled], recipe: Option<&Recipe>) -> Option<Self> {
