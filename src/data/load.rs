@@ -40,7 +40,7 @@ impl Loader<'_> {
             return Ok((train, self.settings.has_eval().then(|| load(Split::Eval)).transpose()?));
         };
         let collection = self.collect(Split::Train)?;
-        let holdout = Holdout::choose(count, &collection, &self.readers(&collection, Split::Eval)?)?;
+        let holdout = Holdout::choose(count, &collection, &self.readers(&collection, Split::Eval)?, self.needs)?;
         let train = with_training_set.then(|| self.dataset(&collection, Split::Train, &holdout)).transpose()?;
         Ok((train, Some(Dataset::new(holdout.problems, &collection, None))))
     }

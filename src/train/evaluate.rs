@@ -47,6 +47,8 @@ pub struct Graded {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     pub prompt: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    prefill: String,
     pub completion: String,
     /// The reference.
     pub answer: Option<String>,
@@ -67,6 +69,7 @@ impl Graded {
             row: problem.number,
             source: problem.source.clone(),
             prompt: problem.prompt.clone(),
+            prefill: problem.prefill.clone(),
             completion: sample.text.clone(),
             answer: problem.answer.clone(),
             reward: sample.scores[reward].value,

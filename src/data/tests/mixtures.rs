@@ -135,3 +135,15 @@ fn keys_that_would_have_no_effect_are_refused() {
         folder.refuses(&format!("train = '@easy.csv'\n{key} = 'a'"), &format!("data.{key} needs hf://datasets/"));
     }
 }
+
+#[test]
+fn an_agent_s_rows_are_held_out_though_they_have_no_prompts() {
+    let folder = Folder::new();
+    folder.write("games.csv", "secret\n1\n2\n3\n");
+    let train = OneOrMany::One(folder.0.path().join("games.csv").display().to_string());
+    let settings = &DataSettings { train, holdout: Some(2), ..DataSettings::default() };
+    let needs = Needs { row: true, own_prompt: true, ..Needs::default() };
+    let loader = Loader { settings, tokenizer: &TOKENIZER, needs, supervision: None, as_version_1: false };
+    let (train, eval) = loader.load(true).unwrap();
+    assert_eq!([train, eval].map(|dataset| dataset.unwrap().problems.len()), [1, 2]);
+}
