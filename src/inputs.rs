@@ -8,7 +8,7 @@ use crate::console;
 use crate::data::{self, Dataset, Loader, Needs, Problem, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
-use crate::model::{Formats, Model, WeightSource};
+use crate::model::{Model, WeightSource};
 use crate::open::{Opened, Request};
 use crate::quant::Quantization;
 use crate::recipe::Recipe;
@@ -30,8 +30,6 @@ pub enum Splits {
 pub struct Inputs<'r> {
     recipe: &'r Recipe,
     pub model: Model,
-    /// Those of a quantized GGUF.
-    stored_formats: Option<Formats>,
     /// The hub's commit, for a model from there.
     pub revision: Option<String>,
     pub teacher: Option<Teacher>,
@@ -65,7 +63,6 @@ impl<'r> Inputs<'r> {
             return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
         }
         let mut rewards = Rewards::start(recipe)?;
-        let is_named = model.is_none();
         let Opened { model, revision } = match model {
             Some(model) => Opened { model, revision: None },
             None => Request { tokenizer: recipe.model.tokenizer.as_deref(), ..request }.open(&recipe.model.name)?,
@@ -92,9 +89,7 @@ impl<'r> Inputs<'r> {
         }
         warnings.iter().for_each(console::warn);
         rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
-        // A model that is given may only be the base of the weights that are loaded.
-        let stored_formats = model.stored_formats().filter(|_| is_named);
-        let mut inputs = Self { recipe, model, stored_formats, revision, teacher, train, eval, rewards, agent };
+        let mut inputs = Self { recipe, model, revision, teacher, train, eval, rewards, agent };
         inputs.try_rewards(MADE_UP_ANSWER)?;
         Ok(inputs)
     }
@@ -140,8 +135,7 @@ impl<'r> Inputs<'r> {
     /// For a recipe that names the same models and data.
     pub fn setup_for(&self, recipe: &Recipe) -> Setup {
         let mut setup = recipe.setup(&self.model.config, self.longest_prompt());
-        let only_evaluates = self.train.is_none() && setup.weights == Formats::NATIVE;
-        if let Some(formats) = self.stored_formats.clone().filter(|_| recipe.lora.is_some() || only_evaluates) {
+        if let Some(formats) = recipe.lora.and(self.model.stored_formats()) {
             setup = setup.with_frozen_weights(formats);
         }
         let teacher = self.teacher.as_ref().zip(recipe.teacher.as_ref());
@@ -171,7 +165,7 @@ impl<'r> Inputs<'r> {
         if let Some(limit) = config.max_positions.filter(|&limit| longest > limit) {
             warnings.push(format!("{what} {longest} tokens; the model was made for {limit}"));
         }
-        if self.stored_formats.is_some() && self.recipe.lora.is_some() {
+        if self.model.stored_formats().is_some() && self.recipe.lora.is_some() {
             if self.recipe.engine_format() != Quantization::NATIVE {
                 warnings.push(
                     "`lora.base` and `rollout.weights` have no effect: the GGUF's own blocks are the base".into(),

@@ -129,3 +129,19 @@ fn a_gguf_comes_from_the_hub_at_the_runs_commit_and_may_borrow_a_tokenizer() {
     run(&["train", "--out", "run", "--resume"], &["model.tokenizer=org/tiny"]).succeeds();
     assert!(hub.take_requests().iter().all(|request| !request.path.contains("safetensors")));
 }
+
+#[test]
+fn an_evaluation_keeps_the_adapter_beside_its_quantized_base() {
+    let project = Project::new(&TinyModel::llama());
+    let settings = ["steps=1", "rollout.max_tokens=6", "lora.rank=2", "lora.base=q3_k", "data.eval=test.jsonl"];
+    let teacher = ["teacher.name=self", "optimizer.lr=0.01"];
+    project.train("run", &[&settings[..], &teacher].concat()).succeeds();
+    project.grpo(&["export", "run", "--to", "merged", "--dtype", "f32"]).succeeds();
+    let answers = |arguments: &[&str]| {
+        project.grpo(&[&["eval", "--out", "answers.jsonl"], arguments].concat()).succeeds();
+        project.read("answers.jsonl")
+    };
+    let merged = answers(&["--recipe", "run/recipe.toml", "--model", "merged", "--set", "lora.base=native"]);
+    assert!(answers(&["run"]) == merged);
+    assert!(answers(&["run", "--set", "rollout.weights=q3_k"]) != merged);
+}

@@ -9,15 +9,14 @@ use clap::{ArgGroup, Args};
 use serde_json::Value;
 
 use super::Overrides;
-use crate::backend::{self, Setup};
+use crate::backend;
 use crate::console;
 use crate::error::bad_input;
 use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
-use crate::model::{StoredType, WeightSource};
 use crate::progress::Progress;
 use crate::recipe::{Recipe, Source};
-use crate::run::{Finite, Record, RunFolder, Trained, Which};
+use crate::run::{Record, RunFolder, Trained, Which, load_engine};
 use crate::train::{Graded, evaluate};
 
 const EXAMPLES: &str = "\
@@ -79,14 +78,8 @@ impl Eval {
             Inputs::load_with(&recipe, Splits::EvalOnly, trained.as_ref().map(Trained::open_model).transpose()?)
         });
         let (mut inputs, device) = (inputs?, device?);
-        let setup_of = |recipe: &_| Setup { training: None, ..inputs.setup_for(recipe) };
-        let (setup, plan) = (setup_of(&recipe), crate::fit::plan_aloud(&*device, &recipe, setup_of)?);
-        let mut backend = {
-            let merged = trained.as_ref().map(|trained| trained.weights(&inputs.model)).transpose()?;
-            let weights: &dyn WeightSource = merged.as_deref().unwrap_or(&inputs.model);
-            // Quantizing could hide a NaN from the engine.
-            device.load(&setup, plan, &Finite { weights, dtype: StoredType::F32 })?
-        };
+        let mut backend =
+            load_engine(&*device, &recipe, &inputs.model, trained.as_ref(), |recipe| inputs.setup_for(recipe))?;
         inputs.rewards.begin_evaluation(trained.as_ref().map_or(0, |trained| trained.step));
         let progress = Progress::new(0, 0);
         let evaluation =

@@ -8,14 +8,13 @@ use clap::Args;
 
 use super::Overrides;
 use crate::agent::AgentSettings;
-use crate::backend::{self, Setup};
+use crate::backend;
+use crate::console;
 use crate::conversation::Dialect;
 use crate::endpoint::{self, Access, Endpoint, Rules};
-use crate::model::{Formats, StoredType, WeightSource};
 use crate::open::Request;
-use crate::recipe::{Recipe, Source};
-use crate::run::{Finite, RunFolder, Trained};
-use crate::{console, fit};
+use crate::recipe::Source;
+use crate::run::{RunFolder, Trained, load_engine};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -64,20 +63,8 @@ impl Serve {
             stop_strings: &recipe.rollout.stop,
         };
 
-        let setup_of = |recipe: &Recipe| {
-            let setup = Setup { training: None, ..recipe.setup(&model.config, 1) };
-            // A GGUF is served in its own blocks.
-            match model.stored_formats().filter(|_| trained.is_none() && setup.weights == Formats::NATIVE) {
-                Some(formats) => setup.with_frozen_weights(formats),
-                None => setup,
-            }
-        };
-        let (setup, plan) = (setup_of(&recipe), fit::plan_aloud(&*device, &recipe, setup_of)?);
-        let mut backend = {
-            let merged = trained.as_ref().map(|trained| trained.weights(&model)).transpose()?;
-            let weights: &dyn WeightSource = merged.as_deref().unwrap_or(&model);
-            device.load(&setup, plan, &Finite { weights, dtype: StoredType::F32 })?
-        };
+        let mut backend =
+            load_engine(&*device, &recipe, &model, trained.as_ref(), |recipe| recipe.setup(&model.config, 1))?;
         console::note("Ready, with any API key, at this base_url:");
         console::result(&endpoint.base_url)?;
         let defaults = (recipe.rollout.temperature as f32, recipe.rollout.max_tokens);

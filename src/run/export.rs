@@ -193,14 +193,19 @@ impl Trained {
         Ok(())
     }
 
+    /// The formats that a LoRA run held its starting weights in, unless they were 16-bit.
+    pub(super) fn quantized_base(&self, base: &dyn WeightSource, config: &Config) -> Option<Formats> {
+        let asked = || self.recipe.quantized_base().map(|base| Formats::new(base, config));
+        self.recipe.lora.and(base.stored_formats().or_else(asked))
+    }
+
     fn weights_over<'a>(&'a self, base: &'a dyn WeightSource, config: &Config) -> Result<Box<dyn WeightSource + 'a>> {
         let Some(checkpoint) = &self.checkpoint else { return Ok(Box::new(base)) };
         let Some(lora) = self.recipe.lora() else {
             return Ok(Box::new(checkpoint.part(StatePart::Weights, &Layout::model(config))?));
         };
         let factors = checkpoint.part(StatePart::Weights, &Layout::adapter(config, lora.rank))?;
-        let asked = || self.recipe.quantized_base().map(|base| Formats::new(base, config));
-        let formats = base.stored_formats().or_else(asked).unwrap_or(Formats::NATIVE);
+        let formats = self.quantized_base(base, config).unwrap_or(Formats::NATIVE);
         // A GPU holds a native base in the run's 16-bit type, whatever its file's. The CPU holds it in f32.
         let base_type =
             if self.record.on_gpu && formats == Formats::NATIVE { self.recipe.stored_type() } else { StoredType::F32 };

@@ -224,6 +224,8 @@ fn a_damaged_file_is_refused_and_never_panics() {
         |at: usize, with: &[u8]| fs::write(&other, [&bytes[..at], with, &bytes[at + with.len()..]].concat()).unwrap();
     spoiled(header + 400, &[0xff; 8]);
     assert!(refusal(&other).contains("`token_embd.weight`, in F32, has values that are not finite"));
+    spoiled(bytes.len() / 2, &vec![0; bytes.len() / 2]);
+    assert!(refusal(&other).contains("is all zeros"));
     // The keys before the vocabulary, and the list of tensors.
     for at in (0..700).chain(header - 700..header).step_by(11) {
         spoiled(at, &[bytes[at] ^ 0x41]);

@@ -43,20 +43,26 @@ impl Weights {
         if let Some(name) = unread.first() {
             return Err(bad_input!("{} holds {}, for which the model has no place", path.display(), excerpt(name)));
         }
-        weights.require_finite()?;
+        weights.require_plausible_values()?;
         Ok(weights)
     }
 
-    /// A GGUF has no checksum, but bytes that are not weights soon give a scale that is no number.
-    fn require_finite(&self) -> Result<()> {
+    /// A GGUF has no checksum. But bytes that are not weights soon give a scale that is no number, and a download that
+    /// was never filled in leaves zeros, which no norm consists of.
+    fn require_plausible_values(&self) -> Result<()> {
         let placed: Vec<_> = self.parts.tensors.values().collect();
-        match placed.par_iter().find_first(|placed| !placed.1.kind.is_finite(self.parts.bytes(placed))) {
-            Some((file, Tensor { name, kind, .. })) => Err(damaged(
-                self.parts.path_of(*file),
-                format_args!("`{name}`, in {kind}, has values that are not finite"),
-            )),
-            None => Ok(()),
-        }
+        let fault = placed.par_iter().find_map_first(|&placed @ (file, Tensor { name, kind, .. })| {
+            let bytes = self.parts.bytes(placed);
+            let fault = if !kind.is_finite(bytes) {
+                "has values that are not finite"
+            } else if name.ends_with("norm.weight") && bytes.iter().all(|&byte| byte == 0) {
+                "is all zeros"
+            } else {
+                return None;
+            };
+            Some(damaged(self.parts.path_of(*file), format_args!("`{name}`, in {kind}, {fault}")))
+        });
+        fault.map_or(Ok(()), Err)
     }
 
     fn find(&self, spec: &TensorSpec) -> Result<&(usize, Tensor)> {
