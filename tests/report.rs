@@ -147,9 +147,12 @@ fn an_episode_is_shown_as_its_conversation() {
     ]);
     let sample = json!({"step": 1, "group": 0, "prompt": "", "completion": "", "reward": null, "messages": messages});
     write_lines(&project, "run/samples.jsonl", [sample]);
+    write_lines(&project, "run/eval.jsonl", [json!({"step": 100, "accuracy": 0.0})]);
+    let wrong = json!({"row": 1, "prompt": "", "completion": "4", "reward": 0, "messages": messages});
+    write_lines(&project, "run/eval-answers/step-000100.jsonl", [wrong]);
     let (text, page) = report_and_page(&project, "run");
     assert_holds(&text, &["turns 2.50 2.50 flat tool calls 1.50 1.50 flat tool errors 10.0%", "Nothing stands out"]);
-    assert!(!page.contains("<u>"));
+    assert!(text.contains("row 1 prompt <u>Sum answer 4") && !page.contains("<u>"), "{text}");
     let parts = ["Sum", "Hm", "add({&quot;a&quot;:1})", "add([2])", "tool: add", "reward none", "Tool errors"];
     assert_holds(&page.replace("&lt;u&gt;", ""), &parts);
 }

@@ -102,6 +102,17 @@ mod tests {
         assert!(!baseline.defaults.contains_key("seed") && !baseline.defaults.contains_key("reward.weight"));
     }
 
+    /// Without its line, a later change to the default would reach the runs that are older than the key.
+    #[test]
+    fn every_default_has_its_oldest_value_on_record() {
+        const REQUIRED: [&str; 3] = ["model.name", "teacher.name", "data.train"];
+        let (mut today, oldest) = (Baseline::default(), Baseline::version_1().defaults);
+        today.complete("[lora]\n[sft]\n[teacher]\n[agent]".parse().unwrap()).unwrap();
+        for key in today.defaults.keys().filter(|key| !REQUIRED.contains(&key.as_str())) {
+            assert!(oldest.contains_key(key), "recipes/version-1/defaults.toml needs a line for `{key}`");
+        }
+    }
+
     #[test]
     fn the_recipes_of_version_1_still_load() {
         let known = keys::known();

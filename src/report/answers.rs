@@ -74,10 +74,12 @@ pub fn wrong(run: &History, problems: usize) -> Option<Section> {
         ..Answer::new(&graded.completion, &graded.messages, graded.reward, graded.truncated)
     };
     let groups = (0..shown).map(|index| all[index * all.len() / shown]).map(|group| {
-        let Graded { row, source, prompt, answer: reference, .. } = group[0];
+        let Graded { row, source, prompt, answer: reference, messages, .. } = group[0];
+        // An agent need not ask the row's own prompt.
+        let question = messages.iter().find(|message| message.role == "user");
         Group {
             place: Some(source.as_ref().map_or(format!("row {row}"), |source| format!("row {row}, {source}"))),
-            prompt: prompt.clone(),
+            prompt: question.map_or(prompt.as_str(), Message::text).into(),
             reference: reference.clone(),
             answers: group.iter().take(ANSWERS_SHOWN).map(answer).collect(),
         }

@@ -132,8 +132,9 @@ pub fn pool_cure(recipe: &Recipe) -> String {
 }
 
 pub fn evaluation_cure(recipe: &Recipe) -> String {
+    let episodes = if recipe.agent.is_some() { ", `agent.max_turns` or `agent.max_context`" } else { "" };
     let sample = if recipe.eval.temperature == 0.0 { ", or set `eval.temperature` if greedy answers loop" } else { "" };
-    format!("Raise `eval.max_tokens` from {}{sample}", recipe.eval_max_tokens())
+    format!("Raise `eval.max_tokens` from {}{episodes}{sample}", recipe.eval_max_tokens())
 }
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {
