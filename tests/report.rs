@@ -162,8 +162,9 @@ fn a_warm_start_and_a_distillation_are_judged_by_their_own_metrics() {
     let project = Project::new(&TinyModel::qwen2());
     project.train("sft", &["sft.batch=2", "sft.completion_field=answer"]).succeeds();
     let (text, page) = report_and_page(&project, "sft");
-    assert_holds(&text, &["warm start 2 rows a step loss sft", "training speed", "trend loss"]);
+    assert_holds(&text, &["warm start 2 rows a step loss sft", "training speed", "trend loss", "Nothing stands out"]);
     assert_holds(&page, &["<b>Loss</b>", "Training rows"]);
+    assert!(["rollout", "reward", "signal"].iter().all(|absent| !text.contains(absent)), "{text}");
 
     project.train("taught", &["teacher.name=self", "reward.weight=0", "rollout.max_tokens=2"]).succeeds();
     let (text, page) = report_and_page(&project, "taught");
@@ -182,16 +183,16 @@ fn a_warm_start_and_a_distillation_are_judged_by_their_own_metrics() {
 #[test]
 fn a_collapse_is_told_by_the_report_and_by_a_resumed_run() {
     let project = Project::new(&TinyModel::qwen2());
-    let settings = ["steps=20", "rollout.prompts=1", "rollout.answers=2", "rollout.max_tokens=1", "reward.pattern=^$a"];
+    let settings = ["steps=25", "rollout.prompts=1", "rollout.answers=2", "rollout.max_tokens=1", "reward.pattern=^$a"];
     project.train("run", &settings).succeeds();
     let line = |step: u32| {
-        let (tokens, reward) = if step <= 12 { (40, 0.7) } else { (20, 0.3) };
+        let (tokens, reward) = if step <= 15 { (40, 0.7) } else { (20, 0.3) };
         json!({"step": step, "response_tokens": tokens, "truncated": 0.0, "reward": reward})
     };
-    write_lines(&project, "run/metrics.jsonl", (1..=20).map(line));
+    write_lines(&project, "run/metrics.jsonl", (1..=25).map(line));
     assert_holds(&report(&project, &["run"]), &["collapsed from 40 to 20 tokens", "fell from 0.70 to 0.30"]);
-    let resumed = project.grpo(&["train", "--out", "run", "--resume", "--set", "steps=22"]);
-    assert_eq!(resumed.succeeds().says("step 21: Answers collapsed from 40").stderr.matches("collapsed").count(), 1);
+    let resumed = project.grpo(&["train", "--out", "run", "--resume", "--set", "steps=27"]);
+    assert_eq!(resumed.succeeds().says("step 26: Answers collapsed from 40").stderr.matches("collapsed").count(), 1);
 }
 
 #[test]

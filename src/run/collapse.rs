@@ -11,10 +11,12 @@ use crate::recipe::Recipe;
 use crate::reward::RewardKind;
 use crate::trend::{Trend, mean};
 
-/// Lengths are means over this many steps, and a fall has as many again to happen in.
+/// Lengths are means over this many steps.
 const WINDOW: usize = 5;
-/// A sharp fall leaves at most this share of the length.
-const SHARP_FALL: f64 = 0.65;
+/// A sharp fall takes at most this many steps.
+const FALL_STEPS: usize = 10;
+/// It leaves at most this share of the length. On `sums`, collapses leave under half, and healthy runs about two thirds.
+const SHARP_FALL: f64 = 0.55;
 /// With this share back, the run has recovered.
 const RECOVERED: f64 = 0.75;
 /// Where more answers were being cut off, shorter ones are what the model had to learn.
@@ -22,7 +24,7 @@ const FEW_TRUNCATED: f64 = 0.1;
 /// Rewards are noisier than lengths.
 const REWARD_WINDOW: usize = 10;
 /// A stalled reward has covered less than this share of its way to 1 since the fall.
-const LITTLE_GAIN: f64 = 1.0 / 3.0;
+const LITTLE_GAIN: f64 = 0.5;
 /// Above this there is little left to learn, and brevity does no harm.
 const SOLVED: f64 = 0.8;
 
@@ -51,7 +53,7 @@ impl Sampled {
 
 #[derive(Debug)]
 pub struct Collapse {
-    /// The last step before the fall.
+    /// A step shortly before the fall.
     step: u64,
     /// Before the fall, and now.
     tokens: [f64; 2],
@@ -104,13 +106,13 @@ impl fmt::Display for Collapse {
 
 /// The steps before it, and those after. The run's first steps, in which most models stop rambling, are never before.
 fn last_sharp_fall(steps: &[Sampled]) -> Option<(&[Sampled], &[Sampled])> {
-    let around = |start: usize| (&steps[..start], &steps[start + WINDOW..]);
+    let around = |start: usize| (&steps[..start], &steps[start + FALL_STEPS..]);
     let share_left = |start: usize| {
         let (before, since) = around(start);
         length(&since[..WINDOW]) / length(last(before, WINDOW))
     };
     let is_sharp = |&start: &usize| share_left(start) <= SHARP_FALL;
-    let starts = (2 * WINDOW..=steps.len().checked_sub(2 * WINDOW)?).rev();
+    let starts = (2 * WINDOW..=steps.len().checked_sub(FALL_STEPS + WINDOW)?).rev();
     // Neighbouring starts see the same fall.
     let same_fall = starts.skip_while(|start| !is_sharp(start)).take_while(is_sharp);
     let (before, since) = around(same_fall.min_by(|&a, &b| share_left(a).total_cmp(&share_left(b)))?);
@@ -161,15 +163,31 @@ mod tests {
     }
 
     /// Of 100 runs, those that are told of a collapse at some step.
-    fn warned(ending: &[Corner]) -> usize {
+    fn warned_of(corners: &[Corner]) -> usize {
         let is_warned = |steps: &Vec<_>| (0..=steps.len()).any(|end| Collapse::find(&steps[..end], None).is_some());
-        (0..100).map(|seed| run(&[&HEALTHY[..4], ending].concat(), seed)).filter(is_warned).count()
+        (0..100).map(|seed| run(corners, seed)).filter(is_warned).count()
+    }
+
+    /// Likewise, for runs that begin as a healthy one.
+    fn warned(ending: &[Corner]) -> usize {
+        warned_of(&[&HEALTHY[..4], ending].concat())
     }
 
     #[test]
     fn a_sharp_fall_with_a_stalled_or_fallen_reward_is_a_collapse() {
         assert_eq!(warned(&[(20, 42.0, 0.45), (24, 20.0, 0.45), (61, 20.0, 0.5)]), 100);
         assert_eq!(warned(&[(45, 42.0, 0.7), (49, 20.0, 0.45), (61, 20.0, 0.45)]), 100);
+    }
+
+    /// Shaped after two runs of `sums` on an H100, of which the first was stopped at step 30.
+    #[test]
+    fn a_slide_from_the_first_steps_is_told_from_a_healthy_pause() {
+        let slide =
+            [(1, 74.0, 0.1), (8, 40.0, 0.15), (18, 22.0, 0.3), (28, 18.0, 0.4), (35, 18.0, 0.45), (61, 18.0, 0.47)];
+        assert_eq!(warned_of(&slide), 100);
+        let pause =
+            [(1, 66.0, 0.3), (8, 59.0, 0.4), (13, 43.0, 0.5), (18, 38.0, 0.52), (28, 40.0, 0.52), (45, 42.0, 0.75)];
+        assert_eq!(warned_of(&pause), 0);
     }
 
     #[test]
@@ -185,7 +203,7 @@ mod tests {
         let corners =
             [(1, 40.0, 0.5), (20, 40.0, 0.5), (22, 20.0, 0.3), (60, 20.0, 0.3), (70, 40.0, 0.3), (80, 40.0, 0.3)];
         let steps = run(&corners, 0);
-        assert!((15..=21).contains(&Collapse::find(&steps[..59], None).unwrap().step));
+        assert!((10..=21).contains(&Collapse::find(&steps[..59], None).unwrap().step));
         assert!(Collapse::find(&steps, None).is_none());
 
         let recipe = Source::Defaults.load(&["reward=[{}, {kind='length', soft_limit=10}]".into()]).unwrap();
