@@ -158,7 +158,7 @@ fn only_changes_to_what_is_learned_count() {
         ["reward.0.weight: was 1.0, now 2.0", "seed: was 1234, now 1"]
     );
     let cosine = "optimizer.schedule=cosine";
-    assert_eq!(changes(&[cosine], &[cosine, "steps=9"]), ["steps: was 60, now 9"]);
+    assert_eq!(changes(&[cosine, "steps=60"], &[cosine, "steps=9"]), ["steps: was 60, now 9"]);
 }
 
 #[test]
