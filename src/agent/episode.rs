@@ -11,6 +11,8 @@ use crate::sequence::Transcript;
 pub struct Episode {
     /// What is trained: one for each history that the agent built. None if it never called the model.
     pub transcripts: Vec<Transcript>,
+    /// The first one's prompt as text, with the tools.
+    pub prompt: Option<String>,
     /// The last request's messages, and its reply.
     pub messages: Vec<Message>,
     /// So many of them count as the prompt.

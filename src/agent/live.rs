@@ -125,7 +125,7 @@ impl Live {
     }
 
     /// Its `sequence` is the last reply, which is what most rewards read.
-    pub fn into_answer(self) -> Answer {
+    pub fn into_answer(self, dialect: &Dialect<'_>) -> Answer {
         self.inbox.into_iter().for_each(|call| call.responder.refuse(ApiError::wrong_key()));
         let (mut score, failure) = match self.ending.expect("it has ended") {
             Ok(score) => (score, None),
@@ -135,8 +135,12 @@ impl Live {
         let unparsed: usize = turns.iter().map(|turn| turn.reply.faults.len()).sum();
         let parsed: usize = turns.iter().map(|turn| turn.reply.message.tool_calls.len()).sum();
         let failed = (score.numbers.remove(TOOL_ERRORS).unwrap_or_default() as usize).min(parsed);
+        let transcripts = self.conversation.transcripts();
         let episode = Episode {
-            transcripts: self.conversation.transcripts(),
+            prompt: transcripts
+                .first()
+                .and_then(|first| dialect.tokenizer.decode_with_special_tokens(&first.prompt).ok()),
+            transcripts,
             prompt_messages: turns.first().map_or(0, |first| first.prompt.message_count().min(messages.len() - 1)),
             messages,
             score,

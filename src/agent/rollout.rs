@@ -195,7 +195,8 @@ impl Play<'_> {
         let is_admitted = |number: &usize| numbers.binary_search(number).is_ok();
         let ended: Vec<_> =
             self.live.extract_if(.., |number, live| is_admitted(number) && live.ending.is_some()).collect();
-        let ended: Vec<_> = ended.into_par_iter().map(|(number, live)| (number, live.into_answer())).collect();
+        let dialect = &self.rules.dialect;
+        let ended: Vec<_> = ended.into_par_iter().map(|(number, live)| (number, live.into_answer(dialect))).collect();
         let mut finished = Vec::new();
         for (number, answer) in ended {
             self.scheduler.forget(number);

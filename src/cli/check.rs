@@ -101,12 +101,16 @@ fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup
 
 /// What each reward gives a made-up answer to the first prompt, and that prompt's own reference.
 fn show_rewards(inputs: &mut Inputs<'_>) -> Result<()> {
-    let Some(problem) = inputs.first_scored_problem() else { return Ok(()) };
+    // An agent's own reward takes an episode, and so the model.
+    let of_agent = usize::from(inputs.agent.as_ref().is_some_and(|agent| agent.abilities.has_reward));
+    let has_others = inputs.rewards.names().len() > of_agent;
+    let Some(problem) = inputs.first_scored_problem().filter(|_| has_others) else { return Ok(()) };
     let reference = problem.references().first().cloned();
     for completion in [MADE_UP_ANSWER.to_owned()].into_iter().chain(reference) {
         let scores = inputs.try_rewards(&completion)?;
         show(format!("Rewards for the completion {}:", console::excerpt(&completion)))?;
-        inputs.rewards.names().iter().zip(scores).try_for_each(|(name, score)| show(format!("  {name}: {score}")))?;
+        let mut named = inputs.rewards.names().iter().zip(scores).skip(of_agent);
+        named.try_for_each(|(name, score)| show(format!("  {name}: {score}")))?;
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ use crate::quant::Quantization;
 use crate::recipe::Recipe;
 use crate::train::{Batch, Evaluation, Metrics, RolloutMetrics};
 
+/// What else truncates an episode.
+const EPISODE_LIMITS: &str = ", or `agent.max_turns` or `agent.max_context`";
 /// Sixteen-bit rounding gives about 0.02 and q6_k about 0.07, and both learn well; unmatched q5_k gives 0.14.
 pub const LARGE_GAP: f64 = 0.1;
 pub const MANY_TRUNCATED: f64 = 0.2;
@@ -110,7 +112,8 @@ fn no_signal_cause(metrics: &RolloutMetrics) -> String {
     } else if metrics.groups_all_right >= 0.5 {
         "The model already solves these problems: use harder ones".into()
     } else if metrics.truncated >= 0.5 {
-        format!("{truncated:.0}% of the answers were truncated: raise `rollout.max_tokens`")
+        let others = if metrics.episodes.is_some() { EPISODE_LIMITS } else { "" };
+        format!("{truncated:.0}% of the answers were truncated: raise `rollout.max_tokens`{others}")
     } else if metrics.groups_all_wrong >= 0.5 {
         "No answer earns a reward: check that the prompt asks for what the reward reads, or use easier problems".into()
     } else {
@@ -128,13 +131,14 @@ pub fn pool_cure(recipe: &Recipe) -> String {
     // A pool of a set number of tokens holds no more of them in int8.
     let int8_helps = recipe.rollout.kv == KvFormat::Native && recipe.memory.kv_tokens.is_none();
     let smaller_tokens = if int8_helps { ", or set `rollout.kv = \"int8\"`" } else { "" };
-    format!("{more_room} `rollout.max_tokens`{smaller_tokens}")
+    let length = if recipe.agent.is_some() { "rollout.prompts" } else { "rollout.max_tokens" };
+    format!("{more_room} `{length}`{smaller_tokens}")
 }
 
 pub fn evaluation_cure(recipe: &Recipe) -> String {
-    let episodes = if recipe.agent.is_some() { ", `agent.max_turns` or `agent.max_context`" } else { "" };
     let sample = if recipe.eval.temperature == 0.0 { ", or set `eval.temperature` if greedy answers loop" } else { "" };
-    format!("Raise `eval.max_tokens` from {}{episodes}{sample}", recipe.eval_max_tokens())
+    let others = if recipe.agent.is_some() { EPISODE_LIMITS } else { "" };
+    format!("Raise `eval.max_tokens` from {}{others}{sample}", recipe.eval_max_tokens())
 }
 
 pub fn gap_cure(recipe: &Recipe) -> &'static str {

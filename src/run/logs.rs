@@ -17,7 +17,7 @@ use crate::data::Problem;
 use crate::inputs::Inputs;
 use crate::model::Tokenizer;
 use crate::tensorboard;
-use crate::train::{Batch, Evaluation, Metrics, Sample};
+use crate::train::{Batch, Evaluation, Metrics};
 
 const TRAIN_SECTION: &str = "train";
 const EVAL_SECTION: &str = "eval";
@@ -78,8 +78,7 @@ impl Logs {
                 step,
                 group: index,
                 row: problems[group.problem].number,
-                prompt: first_prompt(sample, &inputs.model.tokenizer)
-                    .unwrap_or_else(|| problems[group.problem].prompt.clone()),
+                prompt: sample.prompt(&problems[group.problem]),
                 prefill: &problems[group.problem].prefill,
                 completion: &sample.text,
                 answer: problems[group.problem].answer.as_deref(),
@@ -129,11 +128,6 @@ impl Logs {
     }
 }
 
-/// What an agent first asked, which has its tools and need not be the row's prompt.
-fn first_prompt(sample: &Sample, tokenizer: &Tokenizer) -> Option<String> {
-    tokenizer.decode_with_special_tokens(&sample.answer.episode.as_ref()?.transcripts.first()?.prompt).ok()
-}
-
 pub fn saves_begun(folder: &RunFolder) -> usize {
     whole_lines::<Value>(&folder.metrics()).iter().filter(|line| line["checkpoint_time_s"].is_number()).count()
 }
@@ -157,7 +151,7 @@ struct SampleLine<'a> {
     step: u64,
     group: usize,
     row: usize,
-    prompt: String,
+    prompt: &'a str,
     #[serde(skip_serializing_if = "str::is_empty")]
     prefill: &'a str,
     completion: &'a str,

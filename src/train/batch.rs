@@ -1,6 +1,7 @@
 //! What a step collected: its scored answers.
 
 use crate::agent::Episode;
+use crate::data::Problem;
 use crate::reward::Score;
 use crate::rollout::{Answer, Decoding};
 
@@ -24,6 +25,11 @@ impl Sample {
     /// With one reward, of this value.
     pub fn worth(answer: Answer, reward: f64) -> Self {
         Self { scores: vec![reward.into()], reward: Some(reward), ..Self::new(answer, String::new()) }
+    }
+
+    /// As the model saw it.
+    pub fn prompt<'a>(&'a self, problem: &'a Problem) -> &'a str {
+        self.answer.episode.as_ref().and_then(|episode| episode.prompt.as_deref()).unwrap_or(&problem.prompt)
     }
 
     /// The tokens that the model sampled.

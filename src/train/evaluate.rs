@@ -68,7 +68,7 @@ impl Graded {
         Self {
             row: problem.number,
             source: problem.source.clone(),
-            prompt: problem.prompt.clone(),
+            prompt: sample.prompt(problem).to_owned(),
             prefill: problem.prefill.clone(),
             completion: sample.text.clone(),
             answer: problem.answer.clone(),

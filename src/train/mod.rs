@@ -19,7 +19,7 @@ mod weigh;
 
 use anyhow::Result;
 
-pub use batch::{Batch, Sample};
+pub use batch::Batch;
 pub use evaluate::{Evaluation, Graded, accuracy_reward, evaluate};
 pub use metrics::{Metrics, RolloutMetrics};
 pub use monitor::{Observer, timed};

@@ -59,6 +59,8 @@ fn an_environment_gives_the_first_reward_and_others_see_all_messages_in_python()
         assert_eq!(number(&rewards["said"]) as usize, messages.len() - 1);
         assert_eq!(number(&sample["reward"]), number(&rewards["agent"]) + 0.5 * number(&rewards["said"]));
     }
+    let first = &project.json_lines("run/samples.jsonl")[0];
+    assert!(first["prompt"].as_str().unwrap().starts_with("add <s>user:"), "the prompt shows the tools");
     let last = project.json_lines("run/eval.jsonl").pop().unwrap();
     assert!(last["accuracy"] == last["reward/agent"] && number(&last["turns"]) >= 1.0, "{last}");
 }
