@@ -159,6 +159,25 @@ fn a_thousand_episodes_are_open_at_once_in_python() {
 }
 
 #[test]
+fn rows_without_a_prompt_can_be_held_out() {
+    let project = project();
+    project.write("train.jsonl", (0..9).map(|secret| format!("{}\n", json!({"secret": secret}))).collect::<String>());
+    let outcome = project.grpo(&[
+        "check",
+        "--recipe",
+        "recipe.toml",
+        "--set",
+        "agent.command=['cat']",
+        "--set",
+        "data.holdout=3",
+    ]);
+    assert!(
+        outcome.succeeds().stdout.contains("data.train: 6 problems") && !outcome.stderr.contains("warning"),
+        "{outcome:?}"
+    );
+}
+
+#[test]
 fn a_table_that_names_no_one_agent_is_refused() {
     let project = project();
     project.train("run", &[]).is_refused("[agent] needs one of");
