@@ -25,6 +25,8 @@ class EpisodeReplay(Replay):
             replies = [len(lengths) // 2 for lengths in all_spans]
             assert replies == ([1, 2] if self.case.agent == "rewrite" else [3]), replies
             self.remainders |= {length % PAGE_TOKENS for lengths in all_spans for length in lengths[2::2]}
-        assert step < STEPS or len(self.remainders) == PAGE_TOKENS, f"appended only {self.remainders} modulo a page"
+        # A rewritten history has half as many appended spans, and is there for its second sequence.
+        if step == STEPS and self.case.agent == "play":
+            assert len(self.remainders) == PAGE_TOKENS, f"appended only {self.remainders} modulo a page"
         assert metrics["queued"] or "kv_tokens" not in self.case.memory, "no episode was pre-empted"
         super().step(step, batch, metrics)
