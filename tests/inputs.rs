@@ -125,3 +125,19 @@ fn check_shows_each_source_and_what_a_row_teaches() {
         "{shown}"
     );
 }
+
+#[test]
+fn large_key_biases_earn_a_warning_with_an_int8_cache() {
+    let project = Project::new(&TinyModel::qwen2());
+    let warns = |kv: &str| {
+        let outcome = project.grpo(&["check", "--recipe", "recipe.toml", "--set", &format!("rollout.kv={kv}")]);
+        outcome.succeeds().stderr.contains("key biases reach")
+    };
+    assert!(!warns("int8"));
+    let mut file = project.read("model/model.safetensors");
+    let (header_bytes, tensors) = safetensors::SafeTensors::read_metadata(&file).unwrap();
+    let at = 8 + header_bytes + tensors.info("model.layers.1.self_attn.k_proj.bias").unwrap().data_offsets.0;
+    file[at..at + 2].copy_from_slice(&half::bf16::from_f32(-300.0).to_le_bytes());
+    project.write("model/model.safetensors", file);
+    assert!(warns("int8") && !warns("native"));
+}
