@@ -46,15 +46,26 @@ impl<'r> Inputs<'r> {
 
     /// A `model` that is given stands in for the recipe's.
     pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
-        Self::load_by(Request::default(), recipe, splits, model)
+        Self::load_by(Request::default(), recipe, splits, model, false)
+    }
+
+    /// Also takes rows that only version 1 took. The data's hash then tells whether the run began with them.
+    pub fn load_to_resume(recipe: &'r Recipe) -> Result<Self> {
+        Self::load_by(Request::default(), recipe, Splits::Both, None, true)
     }
 
     /// For a plan alone.
     pub fn load_without_weights(recipe: &'r Recipe) -> Result<Self> {
-        Self::load_by(Request { without_weights: true, ..Request::default() }, recipe, Splits::Both, None)
+        Self::load_by(Request { without_weights: true, ..Request::default() }, recipe, Splits::Both, None, false)
     }
 
-    fn load_by(request: Request<'_>, recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
+    fn load_by(
+        request: Request<'_>,
+        recipe: &'r Recipe,
+        splits: Splits,
+        model: Option<Model>,
+        resumes: bool,
+    ) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
         } else if (splits == Splits::Both || recipe.data.holdout.is_some()) && !recipe.data.has_train() {
@@ -77,7 +88,8 @@ impl<'r> Inputs<'r> {
         }
         accuracy_reward(recipe, rewards.names())?;
 
-        let (train, eval) = load_data(recipe, &model, splits, false)?;
+        let as_version_1 = |error| resumes.then(|| load_data(recipe, &model, splits, true).ok()).flatten().ok_or(error);
+        let (train, eval) = load_data(recipe, &model, splits, false).or_else(as_version_1)?;
         let mut warnings = Vec::new();
         for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
             if !warnings.contains(warning) {

@@ -141,3 +141,14 @@ fn large_key_biases_earn_a_warning_with_an_int8_cache() {
     project.write("model/model.safetensors", file);
     assert!(warns("int8") && !warns("native"));
 }
+
+/// Version 1 ignored the column, so its runs have the hash of the rows without it.
+#[test]
+fn a_tools_column_that_is_refused_does_not_stop_a_run_that_began_without_reading_it() {
+    let project = Project::new(&TinyModel::qwen2());
+    project.train("run", &["steps=1"]).succeeds();
+    let rows = String::from_utf8(project.read("train.jsonl")).unwrap();
+    project.write("train.jsonl", rows.replace('}', r#", "tools": "[{"}"#));
+    project.train("other", &[]).is_refused("tools");
+    resume(&project, "run", &["steps=2"]).succeeds();
+}

@@ -53,8 +53,10 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     };
     let pinned = earlier.as_ref().map_or(recipe.clone(), |earlier| earlier.record.origin.pin(recipe, &earlier.recipe));
     let load = || -> Result<_> {
-        let mut inputs = Inputs::load(&pinned, Splits::Both)?;
-        if let Some(earlier) = earlier.as_ref().filter(|_| !launch.allow_changes) {
+        let unchanged = earlier.as_ref().filter(|_| !launch.allow_changes);
+        let mut inputs =
+            if unchanged.is_some() { Inputs::load_to_resume(&pinned) } else { Inputs::load(&pinned, Splits::Both) }?;
+        if let Some(earlier) = unchanged {
             if recipe.data.skip_bad_rows {
                 earlier.record.origin.skip_rows_as_before(&mut inputs);
             }
