@@ -1,6 +1,6 @@
 """Checks that llama.cpp runs each family's GGUF export as `grpo` runs the model.
 
-  gguf_parity.py GRPO_BINARY [--device cpu|cuda] [--models FOLDER] [CASE...]
+  gguf_parity.py GRPO_BINARY [--device cpu|cuda] [--models FOLDER] [--batched] [CASE...]
 
 Each case exports the checkpoint that sampled its last step's answers. llama.cpp must render and tokenize their prompts
 as `grpo` did, and give their tokens nearly the same log-probs.
@@ -146,11 +146,11 @@ log.samples = -1
     return [sample for sample in samples if sample["step"] == steps]
 
 
-def logprob(post: Post, context: list[int], token: int) -> float | None:
+def logprob(post: Post, context: list[int], token: int, batched: bool = False) -> float | None:
     """None for a token that is only part of a character, which the server cannot report."""
     if "\ufffd" in post("detokenize", {"tokens": [token]})["content"]:
         return None
-    forced = {"logit_bias": [[token, 1e4]], "temperature": 0, "n_predict": 1, "n_probs": 1}
+    forced = {"logit_bias": [[token, 1e4]], "temperature": 0, "n_predict": 1, "n_probs": 1, "cache_prompt": not batched}
     (reported,) = post("completion", {"prompt": context, **forced})["completion_probabilities"]
     assert reported["id"] == token
     return float(reported["logprob"])
@@ -159,7 +159,7 @@ def logprob(post: Post, context: list[int], token: int) -> float | None:
 def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bool:
     samples = sample_and_export(options, CASES[name], folder)
     gaps, same_prompts = [], True
-    with serve(folder / "model.gguf") as post:
+    with serve(folder / "model.gguf", flags=["--no-repack"] if options.batched else []) as post:
         for sample in samples:
             question = next(text for text in QUESTIONS if text in sample["prompt"])
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
@@ -167,7 +167,8 @@ def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bo
             same_prompts &= post("tokenize", {"content": text, "add_special": True})["tokens"] == sample["prompt_ids"]
             answer = sample["completion_ids"]
             for index, ours in enumerate(sample["logprobs"]):
-                if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index])) is not None:
+                theirs = logprob(post, sample["prompt_ids"] + answer[:index], answer[index], options.batched)
+                if theirs is not None:
                     gaps.append(abs(theirs - ours))
     gap = statistics.mean(gaps)
     passed = same_prompts and gap <= CASES[name].limit
@@ -181,6 +182,7 @@ def main() -> None:
     parser.add_argument("grpo")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
+    parser.add_argument("--batched", action="store_true", help="through BLAS, which rounds no activations; slow")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     options = parser.parse_intermixed_args()
     families.silence_transformers()
