@@ -113,7 +113,7 @@ fn kills_change_nothing_with_a_quantized_base_on_cuda() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cuda", 3, &["lora.base=q4_k"]);
 }
 
-const WARM_START: [&str; 2] = ["sft.batch=6", "sft.completion_field=question"];
+const WARM_START: [&str; 3] = ["sft.batch=6", "loss.kl=0", "sft.completion_field=question"];
 
 #[test]
 fn kills_change_nothing_in_a_warm_start() {

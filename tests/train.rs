@@ -254,7 +254,7 @@ fn a_built_in_recipe_trains_from_any_folder_unless_a_file_has_its_name() {
     assert!(outcome.succeeds().stderr.starts_with("Using the built-in recipe sums-cpu, the default without a GPU"));
     assert_eq!(project.json_lines("runs/sums-cpu/eval.jsonl")[1]["problems"], 2);
 
-    assert_eq!(project.grpo(&["recipes"]).succeeds().stdout.lines().count(), 4);
+    assert_eq!(project.grpo(&["recipes"]).succeeds().stdout.lines().count(), 6);
     project.write("sums.toml", &project.grpo(&["recipes", "sums"]).succeeds().stdout);
     let checked = project.grpo(&["check", "--recipe", "sums.toml", "--set", small[0], "--set", small[1]]);
     checked.succeeds().says("Using the recipe file sums.toml");

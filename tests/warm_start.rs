@@ -4,10 +4,14 @@ pub mod common;
 
 use common::{Project, TinyModel};
 
+const TEMPLATE: &str = "{% for m in messages %}\
+    {% if m.role == 'assistant' %}bab {{ m.content }} </s> {% else %}<s> {{ m.content }} {% endif %}\
+    {% endfor %}{% if add_generation_prompt %}bab{% endif %}";
+
 #[test]
 fn a_warm_start_teaches_the_datas_replies_and_logs_no_rollout() {
-    let project = Project::new(&TinyModel::qwen2());
-    let row = |question| format!("{{\"question\": \"{question}\", \"completion\": \"bab dod\"}}\n");
+    let project = Project::new(&TinyModel { chat_template: Some(TEMPLATE.into()), ..TinyModel::qwen2() });
+    let row = |question| format!("{{\"question\": \"{question}\", \"completion\": \"dod fuf\"}}\n");
     project.write("replies.jsonl", ["kak", "zoz gug", "fuf kak kak"].map(row).concat());
     let settings =
         ["data.train=replies.jsonl", "data.eval=test.jsonl", "sft.batch=3", "steps=8", "rollout.max_tokens=4"];

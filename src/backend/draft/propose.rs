@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn the_longest_and_commonest_match_wins() {
         let text = |own, finished| Text { prompt: &[1, 2, 3, 4], own, finished };
-        assert_eq!(guesses(&[text(&[1, 2], &[])], 999), [3, 4]);
+        assert_eq!(guesses(&[text(&[1, 2], &[])], 999), [3, 4, 1]);
         assert_eq!(guesses(&[text(&[], &[&[5, 6, 7, 8]])], 999), [5, 6, 7]);
         assert_eq!(guesses(&[text(&[5, 6], &[&[9, 6, 1], &[9, 6, 1], &[5, 6, 7]])], 999), [7]);
         assert_eq!(guesses(&[text(&[5], &[&[5, 6]]), text(&[5, 7], &[]), text(&[5, 7], &[])], 999), [7]);
