@@ -24,14 +24,15 @@ fn given_tokens(seed: usize, len: usize) -> Vec<u32> {
 pub fn converse(engine: &mut dyn Engine) -> Result<Conversations> {
     let prompt = given_tokens(99, WORKLOAD.longest_prompt);
     let (last, shared) = (prompt[prompt.len() - 1], &prompt[..prompt.len() - 1]);
-    let prefix = Paged { tokens: shared.len(), pages: &[1, 0] };
+    let prefix = Paged { tokens: shared.len(), pages: &[1, 0], slot: SEQUENCES as u32 };
     let own = Paged { tokens: 0, ..prefix };
     engine.append(&[Append { cache: KvCache { own, ..KvCache::default() }, tokens: shared }])?;
 
     let page = |sequence: usize, index: usize| (2 + index * SEQUENCES + sequence) as u32;
     let pages_of = |sequence| (0..WORKLOAD.max_tokens / PAGE_TOKENS).map(|index| page(sequence, index)).collect();
     let pages: Vec<Vec<u32>> = (0..SEQUENCES).map(pages_of).collect();
-    let cache = |index: usize, tokens| KvCache { prefix, own: Paged { tokens, pages: &pages[index] } };
+    let cache =
+        |index: usize, tokens| KvCache { prefix, own: Paged { tokens, pages: &pages[index], slot: index as u32 } };
     let mut sequences = vec![Sequence::default(); SEQUENCES];
     for turn in 0..3 {
         let row = |(index, sequence): (usize, &Sequence)| Row {

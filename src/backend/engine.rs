@@ -15,6 +15,9 @@ pub const MOST_ROW_STEPS: usize = 32;
 pub struct Capacity {
     /// KV pages are numbered from 0 to `pages - 1`.
     pub pages: usize,
+    /// State slots, numbered from 0, or `None` for a model without recurrent layers. There are at least 2.
+    #[allow(dead_code)]
+    pub slots: Option<usize>,
     /// The most rows in one `decode` call.
     pub batch: usize,
     /// The most tokens in one `append` call; never less than the longest prompt.
@@ -28,6 +31,9 @@ pub struct Capacity {
 pub struct Paged<'a> {
     pub tokens: usize,
     pub pages: &'a [u32],
+    /// Holds each recurrent layer's state and convolution window as they are after the last of those tokens. It can
+    /// only go on from there. With no tokens, it holds nothing.
+    pub slot: u32,
 }
 
 /// What a sequence has cached.
@@ -43,6 +49,12 @@ impl KvCache<'_> {
     /// Also the position of the next token.
     pub fn tokens(&self) -> usize {
         self.prefix.tokens + self.own.tokens
+    }
+
+    /// The slot whose state the next token follows, or `None` for a state of zeros. Results go to `own.slot`.
+    #[allow(dead_code)]
+    pub fn state_source(&self) -> Option<u32> {
+        [self.own, self.prefix].iter().find(|paged| paged.tokens > 0).map(|paged| paged.slot)
     }
 
     /// The same cache, `tokens` tokens later.
@@ -144,11 +156,12 @@ pub struct Burst {
     pub accepted_drafts: usize,
 }
 
-/// The engine's turn on the arena. KV pages keep their contents for as long as it lives.
+/// The engine's turn on the arena. KV pages and state slots keep their contents for as long as it lives.
 pub trait Engine {
     fn capacity(&self) -> Capacity;
 
-    /// Adds tokens to their sequences' caches. No list of tokens is empty.
+    /// Adds tokens to their sequences' caches. No list of tokens is empty, and no append reads what another in the
+    /// same call writes.
     fn append(&mut self, appends: &[Append<'_>]) -> Result<()>;
 
     /// Samples until each row has taken its steps or stopped, unless `Row::text` lets it end sooner.

@@ -71,6 +71,14 @@ impl Workload {
         self.max_tokens.max(self.eval_max_tokens)
     }
 
+    /// The state slots that go with so many tokens of KV pages: one for each of a step's answers that those hold at
+    /// full length, and one for each of their prompts.
+    #[allow(dead_code)]
+    pub fn state_slots(&self, kv_tokens: usize) -> usize {
+        let answers = (kv_tokens / self.max_tokens.max(1)).min(self.prompts * self.answers_per_prompt).max(1);
+        answers + answers.div_ceil(self.answers_per_prompt.max(1))
+    }
+
     /// For sequences of up to `max_context` tokens, of which any number may be the prompt.
     pub fn of_episodes(self, max_context: usize) -> Self {
         // Long enough for the engine to prepare for cascades. A longer prompt is prefilled in parts.
@@ -117,6 +125,9 @@ pub struct MemoryPlan {
     /// Rows in one micro-batch; never less than one prompt with one answer.
     pub micro_batch_tokens: usize,
     pub kv_tokens: usize,
+    /// 0 for a model without recurrent layers.
+    #[serde(default)]
+    pub state_slots: usize,
     /// The backward pass computes each layer's activations again instead of keeping them.
     pub recompute: bool,
     /// The optimizer's state is in host memory.

@@ -24,6 +24,7 @@ impl Architecture {
             Self { name: "qwen2", rotates_neighbours: false, reads_rope_divisors: false, default_context: 32768 };
         match family {
             Family::Qwen3 => Self { name: "qwen3", ..qwen2 },
+            Family::Qwen35 => Self { name: "qwen35", ..qwen2 },
             Family::Qwen2 => qwen2,
             Family::Llama => llama,
             Family::SmolLm3 => Self { name: "smollm3", reads_rope_divisors: false, default_context: 32768, ..llama },

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::json::JsonFile;
-use super::{Family, Heads, Key, LayerSpec, family};
+use super::{DeltaNetSpec, Family, Heads, Key, LayerSpec, Param, family};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -17,6 +17,8 @@ pub struct Config {
     /// The head is the embedding.
     pub tied: bool,
     pub norm_eps: f32,
+    /// RMSNorms multiply by `1 + w`, but for a DeltaNet's own. The parameter is `w` all the same.
+    pub zero_centered_norms: bool,
     pub multipliers: Multipliers,
     /// The longest text that the model was made for, where its config says.
     pub max_positions: Option<usize>,
@@ -57,6 +59,17 @@ impl Config {
     /// The layers that keep keys and values.
     pub fn attention_layers(&self) -> usize {
         self.layers.iter().filter_map(LayerSpec::attention).count()
+    }
+
+    /// Every DeltaNet layer of a model has the same shape.
+    pub fn delta_net(&self) -> Option<DeltaNetSpec> {
+        self.layers.iter().find_map(LayerSpec::delta_net)
+    }
+
+    /// Whether the model computes with 1 more than this parameter holds.
+    pub fn is_zero_centered(&self, param: Param) -> bool {
+        self.zero_centered_norms
+            && matches!(param, Param::MixerNorm | Param::QkNorm | Param::MlpNorm | Param::FinalNorm)
     }
 
     /// The widest MLP.

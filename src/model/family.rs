@@ -5,11 +5,15 @@ use anyhow::Result;
 
 use super::json::JsonFile;
 use super::rope::RopeKeys;
-use super::{AttentionSpec, AttentionTemperature, Config, Heads, LayerSpec, Mixer, MlpSpec, Multipliers, Rope, Rotary};
+use super::{
+    AttentionSpec, AttentionTemperature, Config, DeltaNetSpec, Heads, LayerSpec, Mixer, MlpSpec, Multipliers, Rope,
+    Rotary,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Qwen3,
+    Qwen35,
     Qwen2,
     Llama,
     SmolLm3,
@@ -21,8 +25,9 @@ pub enum Family {
 }
 
 /// By `model_type`.
-const FAMILIES: [(&str, Family); 8] = [
+const FAMILIES: [(&str, Family); 9] = [
     ("qwen3", Family::Qwen3),
+    ("qwen3_5_text", Family::Qwen35),
     ("qwen2", Family::Qwen2),
     ("llama", Family::Llama),
     ("smollm3", Family::SmolLm3),
@@ -32,7 +37,7 @@ const FAMILIES: [(&str, Family); 8] = [
     ("granitemoehybrid", Family::GraniteHybrid),
 ];
 /// Models that feed text to their `text_config`'s model unchanged, and keep a vision tower beside it.
-const WRAPPERS: [&str; 1] = ["mistral3"];
+const WRAPPERS: [&str; 2] = ["mistral3", "qwen3_5"];
 
 /// What transformers assumes where a config is silent.
 struct Defaults {
@@ -50,6 +55,7 @@ impl Family {
         let llama = Defaults { kv_heads: None, head_dim: None, tied: false, norm_eps: 1e-6, rope_theta: 1e4 };
         match self {
             Self::Qwen3 => Defaults { head_dim: Some(128), ..llama },
+            Self::Qwen35 => Defaults { kv_heads: Some(4), head_dim: Some(256), ..llama },
             Self::Qwen2 | Self::Llama | Self::Granite | Self::GraniteHybrid => llama,
             Self::SmolLm3 => Defaults { kv_heads: Some(4), tied: true, rope_theta: 2e6, ..llama },
             Self::Mistral => Defaults { kv_heads: Some(8), ..llama },
@@ -61,6 +67,11 @@ impl Family {
     fn adapt(self, file: &JsonFile, config: &mut Config) -> Result<()> {
         match self {
             Self::Qwen3 => attention_specs(config).for_each(|attention| attention.heads.qk_norm = true),
+            Self::Qwen35 => {
+                config.zero_centered_norms = true;
+                add_gates_and_partial_rope(file, config)?;
+                add_delta_net_layers(file, config)?;
+            }
             Self::Qwen2 => attention_specs(config).for_each(|attention| attention.heads.qkv_bias = true),
             Self::Llama => {}
             Self::SmolLm3 => drop_rope_from_some_layers(file, config)?,
@@ -91,6 +102,9 @@ pub(super) fn parse(file: &JsonFile) -> Result<Config> {
 fn parse_text_model(file: &JsonFile) -> Result<Config> {
     let model_type = file.require::<String>("model_type")?;
     let Some(&(_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
+        if model_type.starts_with("qwen3_5_moe") {
+            return Err(file.refuse("model_type", "a mixture of experts is not supported, only dense Qwen3.5"));
+        }
         let names: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).chain(WRAPPERS).collect();
         return Err(file.refuse("model_type", &format!("the supported architectures are {}", names.join(", "))));
     };
@@ -120,6 +134,7 @@ fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
         hidden,
         tied: file.get("tie_word_embeddings")?.unwrap_or(defaults.tied),
         norm_eps,
+        zero_centered_norms: false,
         multipliers: Multipliers::NONE,
         max_positions: file.get("max_position_embeddings")?,
         layers: vec![layer; size(file, "num_hidden_layers", None, 1 << 10)?],
@@ -133,10 +148,15 @@ fn parse_heads(file: &JsonFile, hidden: usize, defaults: &Defaults) -> Result<He
         return Err(file.refuse("num_key_value_heads", &format!("it must divide num_attention_heads, {query}")));
     }
     let dim = file.get("head_dim")?.or(defaults.head_dim).unwrap_or(hidden / query);
-    if ![64, 128].contains(&dim) {
-        return Err(file.refuse("head_dim", &format!("heads of size {dim} are not supported, only 64 and 128")));
+    // Only Qwen3.5's attention has been built for heads of 256.
+    let (sizes, named) = match defaults.head_dim {
+        Some(256) => (&[64, 128, 256][..], "64, 128 and 256"),
+        _ => (&[64, 128][..], "64 and 128"),
+    };
+    if !sizes.contains(&dim) {
+        return Err(file.refuse("head_dim", &format!("heads of size {dim} are not supported, only {named}")));
     }
-    Ok(Heads { query, kv, dim, qk_norm: false, qkv_bias: false })
+    Ok(Heads { query, kv, dim, rotary_dim: dim, gated: false, qk_norm: false, qkv_bias: false })
 }
 
 fn size(file: &JsonFile, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
@@ -145,9 +165,55 @@ fn size(file: &JsonFile, key: &str, default: Option<usize>, most: usize) -> Resu
 }
 
 fn attention_specs(config: &mut Config) -> impl Iterator<Item = &mut AttentionSpec> {
-    config.layers.iter_mut().map(|layer| match &mut layer.mixer {
-        Mixer::Attention(attention) => attention,
+    config.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
+        Mixer::Attention(attention) => Some(attention),
+        Mixer::DeltaNet(_) => None,
     })
+}
+
+/// Qwen3.5 gives a token three positions, for images. In text they are equal, which makes its M-RoPE plain RoPE.
+fn add_gates_and_partial_rope(file: &JsonFile, config: &mut Config) -> Result<()> {
+    if file.get("attn_output_gate")? == Some(false) {
+        return Err(file.refuse("attn_output_gate", "Qwen3.5 without its output gate is not supported"));
+    }
+    let keys = RopeKeys::of(file);
+    let key = keys.first_set(&[&keys.key("partial_rotary_factor"), "partial_rotary_factor"]);
+    let heads = config.heads();
+    let rotary_dim = (heads.dim as f64 * file.positive(&key, Some(0.25))?) as usize;
+    if !(16..=heads.dim).contains(&rotary_dim) || !rotary_dim.is_power_of_two() {
+        let reason = format!("RoPE must turn a power of two of a head's {} channels, and at least 16", heads.dim);
+        return Err(file.refuse(&key, &reason));
+    }
+    attention_specs(config)
+        .for_each(|attention| attention.heads = Heads { rotary_dim, gated: true, qk_norm: true, ..heads });
+    Ok(())
+}
+
+fn add_delta_net_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
+    let spec = DeltaNetSpec {
+        key_heads: size(file, "linear_num_key_heads", Some(16), 1 << 10)?,
+        value_heads: size(file, "linear_num_value_heads", Some(32), 1 << 10)?,
+        key_dim: size(file, "linear_key_head_dim", Some(128), 1 << 10)?,
+        value_dim: size(file, "linear_value_head_dim", Some(128), 1 << 10)?,
+        conv_taps: size(file, "linear_conv_kernel_dim", Some(4), 16)?,
+    };
+    if !spec.value_heads.is_multiple_of(spec.key_heads) {
+        let reason = format!("it must divide linear_num_value_heads, {}", spec.value_heads);
+        return Err(file.refuse("linear_num_key_heads", &reason));
+    }
+    let (layers, interval) = (config.layers.len(), size(file, "full_attention_interval", Some(4), usize::MAX)?);
+    let is_linear: Vec<bool> = match file.get::<Vec<String>>("layer_types")? {
+        Some(kinds) => kinds.iter().map(|kind| kind == "linear_attention").collect(),
+        None => (1..=layers).map(|layer| layer % interval != 0).collect(),
+    };
+    if is_linear.len() != layers || !is_linear.contains(&false) {
+        let reason = format!("it must have an entry for each of the {layers} layers, and one must be full_attention");
+        return Err(file.refuse("layer_types", &reason));
+    }
+    for (layer, _) in config.layers.iter_mut().zip(is_linear).filter(|&(_, is_linear)| is_linear) {
+        layer.mixer = Mixer::DeltaNet(spec);
+    }
+    Ok(())
 }
 
 /// Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
@@ -229,10 +295,13 @@ fn refuse_quantized(file: &JsonFile) -> Result<()> {
 /// Ignoring any of these keys would train another model than the one that the file describes.
 fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
     let is_on = |key| file.get::<bool>(key).map(|value| value == Some(true));
-    let is_partial = |key| file.get::<f64>(key).map(|share| share.is_some_and(|share| share != 1.0));
+    let is_qwen35 = family == Family::Qwen35;
+    let is_partial = |key| file.get::<f64>(key).map(|share| !is_qwen35 && share.is_some_and(|share| share != 1.0));
     let list = |key| file.get::<Vec<String>>(key).map(Option::unwrap_or_default);
     let other_head = list("architectures")?.iter().any(|name| !name.ends_with("ForCausalLM"));
-    let other_layers = list("layer_types")?.iter().any(|kind| kind != "full_attention" && kind != "attention");
+    let is_known =
+        |kind: &str| kind == "full_attention" || kind == if is_qwen35 { "linear_attention" } else { "attention" };
+    let other_layers = list("layer_types")?.iter().any(|kind| !is_known(kind));
     let other_activation = file.get::<String>("hidden_act")?.is_some_and(|name| name != "silu" && name != "swish");
     for (key, asked, what) in [
         ("architectures", other_head, "an architecture that is no causal language model"),

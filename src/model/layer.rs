@@ -1,7 +1,7 @@
 //! What one layer computes: a mixer, which reads other positions, and then an MLP. Each is added to the residual
 //! stream, and has an RMSNorm before it.
 
-use super::{Rotary, TensorKind};
+use super::{DeltaNetSpec, Rotary, TensorKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayerSpec {
@@ -12,6 +12,7 @@ pub struct LayerSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mixer {
     Attention(AttentionSpec),
+    DeltaNet(DeltaNetSpec),
 }
 
 /// Causal grouped-query attention over all earlier positions.
@@ -26,6 +27,10 @@ pub struct Heads {
     pub query: usize,
     pub kv: usize,
     pub dim: usize,
+    /// RoPE turns a head's first so many channels, and leaves the rest as they are.
+    pub rotary_dim: usize,
+    /// Attention's output is multiplied by the sigmoid of a gate, whose rows follow each head's queries in `q_proj`.
+    pub gated: bool,
     /// Each head's queries and keys pass through an RMSNorm.
     pub qk_norm: bool,
     pub qkv_bias: bool,
@@ -39,7 +44,7 @@ pub struct MlpSpec {
     pub fused: bool,
 }
 
-type Tensors = Vec<(TensorKind, Vec<usize>)>;
+pub(super) type Tensors = Vec<(TensorKind, Vec<usize>)>;
 
 impl LayerSpec {
     /// With their shapes. The order is part of the checkpoint format: see `Layout`.
@@ -47,6 +52,7 @@ impl LayerSpec {
         let norms = vec![(TensorKind::MixerNorm, vec![hidden]), (TensorKind::MlpNorm, vec![hidden])];
         let mixer = match &self.mixer {
             Mixer::Attention(attention) => attention.heads.tensors(hidden),
+            Mixer::DeltaNet(delta_net) => delta_net.tensors(hidden),
         };
         [norms, mixer, self.mlp.tensors(hidden)].concat()
     }
@@ -54,6 +60,14 @@ impl LayerSpec {
     pub fn attention(&self) -> Option<&AttentionSpec> {
         match &self.mixer {
             Mixer::Attention(attention) => Some(attention),
+            Mixer::DeltaNet(_) => None,
+        }
+    }
+
+    pub fn delta_net(&self) -> Option<DeltaNetSpec> {
+        match self.mixer {
+            Mixer::DeltaNet(delta_net) => Some(delta_net),
+            Mixer::Attention(_) => None,
         }
     }
 }
@@ -76,10 +90,20 @@ impl Heads {
         self.q_width() + 2 * self.kv_width()
     }
 
+    pub fn gate_width(self) -> usize {
+        if self.gated { self.q_width() } else { 0 }
+    }
+
+    /// The rows of `Param::Qkv`.
+    #[allow(dead_code)]
+    pub fn projected_width(self) -> usize {
+        self.qkv_width() + self.gate_width()
+    }
+
     fn tensors(self, hidden: usize) -> Tensors {
         let (q, kv) = (self.q_width(), self.kv_width());
         let mut tensors = vec![
-            (TensorKind::Query, vec![q, hidden]),
+            (TensorKind::Query, vec![q + self.gate_width(), hidden]),
             (TensorKind::Key, vec![kv, hidden]),
             (TensorKind::Value, vec![kv, hidden]),
             (TensorKind::AttentionOut, vec![hidden, q]),

@@ -12,6 +12,8 @@ pub struct TensorSpec {
     pub kind: TensorKind,
     pub layer: Option<usize>,
     pub role: Role,
+    /// See `Config::is_zero_centered`.
+    pub zero_centered: bool,
     pub shape: Vec<usize>,
     pub offset: usize,
 }
@@ -49,7 +51,7 @@ impl Joined<'_> {
         self.tensors.iter().map(|tensor| tensor.shape[0]).sum()
     }
 
-    /// 1 for a vector.
+    /// 1 for a vector, and a convolution's taps.
     pub fn columns(self) -> usize {
         self.tensors[0].shape[1..].iter().product()
     }
@@ -82,7 +84,8 @@ impl Layout {
         let mut layout = Self::default();
         for (layer, kind, shape) in tensors {
             let (name, offset) = (kind.hub_name(layer), layout.elements());
-            layout.tensors.push(TensorSpec { name, kind, layer, role: kind.role(), shape, offset });
+            let zero_centered = config.is_zero_centered(kind.param());
+            layout.tensors.push(TensorSpec { name, kind, layer, role: kind.role(), zero_centered, shape, offset });
         }
         layout
     }

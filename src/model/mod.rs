@@ -4,6 +4,7 @@
 mod answer_tests;
 mod chat;
 mod config;
+mod delta_net;
 mod family;
 mod files;
 #[cfg(test)]
@@ -34,6 +35,7 @@ mod weights;
 
 pub use chat::ChatOptions;
 pub use config::{Config, Multipliers};
+pub use delta_net::DeltaNetSpec;
 pub use family::Family;
 pub use files::ModelFiles;
 pub use folder::Model;

@@ -67,7 +67,7 @@ impl<'a> RopeKeys<'a> {
         Ok(self.file.get(&self.key(name))?.filter(|&value: &f64| value != 0.0))
     }
 
-    fn first_set(&self, keys: &[&str]) -> String {
+    pub fn first_set(&self, keys: &[&str]) -> String {
         keys.iter().find(|key| self.file.value(key).is_some()).unwrap_or(&keys[0]).to_string()
     }
 }

@@ -25,14 +25,14 @@ impl Rotary {
     }
 
     /// The values that `cos_sin` has for one position.
-    pub fn width(head_dim: usize) -> usize {
-        2 * head_dim
+    pub fn width(rotary_dim: usize) -> usize {
+        2 * rotary_dim
     }
 
-    /// `[positions, 2, 2, head_dim / 2]`: for the queries and then the keys, each pair's cosine and then its sine.
-    /// Channel `c` is paired with `c + head_dim / 2`.
-    pub fn cos_sin(&self, head_dim: usize, positions: impl Iterator<Item = usize>) -> Vec<f32> {
-        let frequencies = self.rope.map_or_else(|| vec![0.0; head_dim / 2], |rope| rope.frequencies(head_dim));
+    /// `[positions, 2, 2, rotary_dim / 2]`: for the queries and then the keys, each pair's cosine and then its sine.
+    /// Channel `c` is paired with `c + rotary_dim / 2`.
+    pub fn cos_sin(&self, rotary_dim: usize, positions: impl Iterator<Item = usize>) -> Vec<f32> {
+        let frequencies = self.rope.map_or_else(|| vec![0.0; rotary_dim / 2], |rope| rope.frequencies(rotary_dim));
         let magnitude = self.rope.map_or(1.0, |rope| rope.magnitude());
         let mut table = Vec::new();
         for position in positions {

@@ -16,6 +16,15 @@ pub enum TensorKind {
     QueryBias,
     KeyBias,
     ValueBias,
+    DeltaQkv,
+    DeltaZ,
+    DeltaB,
+    DeltaA,
+    DeltaOut,
+    DeltaConv,
+    DeltaALog,
+    DeltaDtBias,
+    DeltaNorm,
     MlpNorm,
     Gate,
     Up,
@@ -35,6 +44,12 @@ pub enum Param {
     AttentionOut,
     QkNorm,
     QkvBias,
+    DeltaIn,
+    DeltaOut,
+    DeltaConv,
+    /// `A_log`, then `dt_bias`.
+    DeltaDecay,
+    DeltaNorm,
     MlpNorm,
     GateUp,
     Down,
@@ -54,7 +69,7 @@ pub enum Role {
     Vocabulary,
     /// A layer's matrix. LoRA targets all of them.
     Projection,
-    /// A norm's weight or a bias: it neither decays nor is quantized.
+    /// A norm's weight, a bias, or what a DeltaNet has for each channel or head: it neither decays nor is quantized.
     Vector,
     /// One of LoRA's two factors.
     Adapter,
@@ -86,6 +101,15 @@ impl TensorKind {
             Self::QueryBias => vector("self_attn.q_proj.bias", &["attn_q"], Param::QkvBias),
             Self::KeyBias => vector("self_attn.k_proj.bias", &["attn_k"], Param::QkvBias),
             Self::ValueBias => vector("self_attn.v_proj.bias", &["attn_v"], Param::QkvBias),
+            Self::DeltaQkv => projection("linear_attn.in_proj_qkv.weight", &["attn_qkv"], Param::DeltaIn),
+            Self::DeltaZ => projection("linear_attn.in_proj_z.weight", &["attn_gate"], Param::DeltaIn),
+            Self::DeltaB => projection("linear_attn.in_proj_b.weight", &["ssm_beta"], Param::DeltaIn),
+            Self::DeltaA => projection("linear_attn.in_proj_a.weight", &["ssm_alpha"], Param::DeltaIn),
+            Self::DeltaOut => projection("linear_attn.out_proj.weight", &["ssm_out"], Param::DeltaOut),
+            Self::DeltaConv => vector("linear_attn.conv1d.weight", &["ssm_conv1d"], Param::DeltaConv),
+            Self::DeltaALog => vector("linear_attn.A_log", &["ssm_a"], Param::DeltaDecay),
+            Self::DeltaDtBias => vector("linear_attn.dt_bias", &["ssm_dt"], Param::DeltaDecay),
+            Self::DeltaNorm => vector("linear_attn.norm.weight", &["ssm_norm"], Param::DeltaNorm),
             Self::MlpNorm => vector("post_attention_layernorm.weight", &["ffn_norm"], Param::MlpNorm),
             Self::Gate => projection("mlp.gate_proj.weight", &["ffn_gate"], Param::GateUp),
             Self::Up => projection("mlp.up_proj.weight", &["ffn_up"], Param::GateUp),
@@ -103,8 +127,12 @@ impl TensorKind {
     pub fn gguf_names(self, layer: Option<usize>) -> Vec<String> {
         let Entry { hub, gguf, .. } = self.entry();
         let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let ending = if hub.ends_with(".bias") { "bias" } else { "weight" };
-        gguf.iter().map(|module| format!("{block}{module}.{ending}")).collect()
+        let ending = match self {
+            Self::DeltaALog => "",
+            _ if hub.ends_with("bias") => ".bias",
+            _ => ".weight",
+        };
+        gguf.iter().map(|module| format!("{block}{module}{ending}")).collect()
     }
 
     /// The module's name, as `peft` lists it in `target_modules`.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::{Formats, Role, TensorSpec};
+use super::{Formats, Role, TensorKind, TensorSpec};
 use crate::quant::Format;
 use crate::random;
 
@@ -95,7 +95,7 @@ pub trait WeightSource {
     }
 }
 
-/// Seeded bf16 weights, for benchmarks and tests: matrices around 0 and vectors around 1.
+/// Seeded bf16 weights, for benchmarks and tests: matrices around 0 and vectors around what changes little.
 pub struct RandomWeights {
     pub seed: u64,
     pub deviation: f32,
@@ -104,7 +104,13 @@ pub struct RandomWeights {
 impl WeightSource for RandomWeights {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
         const CHUNK: usize = 1 << 16;
-        let mean = if spec.role == Role::Vector { 1.0 } else { 0.0 };
+        let mean = match spec.kind {
+            // A state then lasts for some tens of tokens.
+            TensorKind::DeltaALog => -4.0,
+            TensorKind::DeltaConv => 0.25,
+            _ if spec.role == Role::Vector && !spec.zero_centered => 1.0,
+            _ => 0.0,
+        };
         let mut bytes = vec![0; 2 * spec.elements()];
         bytes.as_chunks_mut().0.par_chunks_mut(CHUNK).enumerate().for_each(|(chunk, pairs)| {
             let seed = random::draw(self.seed, (spec.offset + chunk * CHUNK) as u64);

@@ -15,7 +15,7 @@ pub struct Prefix {
 
 impl Prefix {
     pub fn prefill(&self) -> Append<'_> {
-        let own = Paged { tokens: 0, pages: &self.pages };
+        let own = Paged { tokens: 0, pages: &self.pages, slot: 0 };
         Append { cache: KvCache { prefix: Paged::default(), own }, tokens: &self.tokens }
     }
 }
@@ -43,8 +43,8 @@ impl Caches {
     pub fn view(&self, owner: usize) -> KvCache<'_> {
         let Cache { prefix, own, pages } = &self.caches[&owner];
         KvCache {
-            prefix: Paged { tokens: prefix.tokens.len(), pages: &prefix.pages },
-            own: Paged { tokens: own.len(), pages },
+            prefix: Paged { tokens: prefix.tokens.len(), pages: &prefix.pages, slot: 0 },
+            own: Paged { tokens: own.len(), pages, slot: 0 },
         }
     }
 

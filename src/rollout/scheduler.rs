@@ -158,7 +158,7 @@ impl<'a> Scheduler<'a> {
                 call_tokens = 0;
             }
             call_tokens += tokens.len();
-            let own = Paged { tokens: 0, pages: &group.prefix_pages };
+            let own = Paged { tokens: 0, pages: &group.prefix_pages, slot: 0 };
             call.push(Append { cache: KvCache { prefix: Paged::default(), own }, tokens });
         }
         if call.is_empty() { Ok(()) } else { self.engine.append(&call) }
@@ -248,9 +248,9 @@ impl Running {
         let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
         Row {
             cache: KvCache {
-                prefix: Paged { tokens: prefix.len(), pages: &group.prefix_pages },
+                prefix: Paged { tokens: prefix.len(), pages: &group.prefix_pages, slot: 0 },
                 // The prompt's last token, and all of the sequence but its newest.
-                own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages },
+                own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages, slot: 0 },
             },
             token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
             steps: self.steps(finished.is_some()),

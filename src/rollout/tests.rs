@@ -32,7 +32,8 @@ enum Writer {
 
 impl MockEngine {
     fn new(pages: usize, batch: usize, script: impl Fn(u64, usize) -> u32 + 'static) -> Self {
-        let (capacity, script) = (Capacity { pages, batch, append_tokens: 100, drafts: false }, Box::new(script));
+        let (capacity, script) =
+            (Capacity { pages, slots: None, batch, append_tokens: 100, drafts: false }, Box::new(script));
         let (writers, prefill_calls, prefilled, bursts) = Default::default();
         Self { capacity, script, writers, prefill_calls, prefilled, bursts }
     }

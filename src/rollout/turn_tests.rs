@@ -25,7 +25,7 @@ struct PagedEngine {
 impl PagedEngine {
     fn new(pages: usize, batch: usize, append_tokens: usize) -> Self {
         Self {
-            capacity: Capacity { pages, batch, append_tokens, drafts: pages % 2 == 1 },
+            capacity: Capacity { pages, slots: None, batch, append_tokens, drafts: pages % 2 == 1 },
             slots: HashMap::new(),
             appended_tokens: 0,
         }

@@ -162,7 +162,7 @@ mod tests {
 
     impl Engine for Stopping {
         fn capacity(&self) -> Capacity {
-            Capacity { pages: 1000, batch: 1, append_tokens: 16, drafts: false }
+            Capacity { pages: 1000, slots: None, batch: 1, append_tokens: 16, drafts: false }
         }
 
         fn append(&mut self, _: &[Append<'_>]) -> Result<()> {

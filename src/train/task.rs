@@ -158,7 +158,7 @@ mod tests {
 
     impl Engine for Scripted {
         fn capacity(&self) -> Capacity {
-            Capacity { pages: 1000, batch: 1, append_tokens: 1000, drafts: false }
+            Capacity { pages: 1000, slots: None, batch: 1, append_tokens: 1000, drafts: false }
         }
 
         fn append(&mut self, _: &[Append<'_>]) -> Result<()> {

@@ -26,6 +26,7 @@ impl<'a> CpuEngine<'a> {
         let append_tokens = setup.workload.longest_prompt.max(APPEND_TOKENS);
         let capacity = Capacity {
             pages: plan.kv_tokens / PAGE_TOKENS,
+            slots: None,
             batch: DECODE_BATCH,
             append_tokens,
             drafts: setup.draft > 0,

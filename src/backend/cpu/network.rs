@@ -46,6 +46,7 @@ impl Network {
                 model::Mixer::Attention(spec) => {
                     Mixer::Attention(Attention::new(&loader, index, spec, config.norm_eps)?)
                 }
+                model::Mixer::DeltaNet(_) => anyhow::bail!("Qwen3.5 is not supported on the CPU"),
             };
             let mlp = Mlp::new(&loader, index, config.norm_eps)?;
             layers.push(Layer { mixer, mlp, residual_multiplier: config.multipliers.residual.into() });

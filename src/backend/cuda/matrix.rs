@@ -71,7 +71,7 @@ pub struct Factor {
 /// The engine folds into each product what the layer does with it next.
 pub fn matrix_shape(matrix: Joined<'_>, formats: &Formats) -> MatrixShape {
     let epilogue = match matrix.key().param {
-        Param::AttentionOut | Param::Down => Epilogue::Residual,
+        Param::AttentionOut | Param::DeltaOut | Param::Down => Epilogue::Residual,
         Param::GateUp => Epilogue::SwiGlu,
         _ => Epilogue::Store,
     };

@@ -85,6 +85,7 @@ fn each_family_comes_back_with_its_arithmetic_and_its_weights() {
         for (ours, theirs) in ours.layers.iter().zip(&theirs.layers) {
             let [ours, theirs] = [ours, theirs].map(|layer| match layer.mixer {
                 Mixer::Attention(attention) => attention.rotary.cos_sin(attention.heads.dim, 0..100),
+                Mixer::DeltaNet(_) => Vec::new(),
             });
             assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < 1e-4), "{name}");
         }

@@ -22,6 +22,7 @@ pub fn capacity(setup: &Setup, kv_tokens: usize) -> Capacity {
     let answers = setup.workload.prompts * setup.workload.answers_per_prompt;
     Capacity {
         pages: kv_tokens / PAGE_TOKENS,
+        slots: None,
         // Evaluation has more prompts than a small step, and past 1,024 rows a batch gains no speed.
         batch: bucket(answers.clamp(256, 1024)),
         append_tokens: setup.workload.longest_prompt.max(4096),
@@ -114,6 +115,7 @@ impl EngineBuffers {
             Mixer::Attention(spec) => {
                 MixerCache::Attention { spec, pages: carver.take(capacity.pages * layer_page_bytes(heads, setup.kv)) }
             }
+            Mixer::DeltaNet(_) => unreachable!("the plan refuses it"),
         });
         Self {
             capacity,

@@ -67,6 +67,7 @@ impl LayerActivations {
             Mixer::Attention(spec) => {
                 MixerActivations::Attention(AttentionActivations::carve(carver, spec, rows, hidden))
             }
+            Mixer::DeltaNet(_) => unreachable!("the plan refuses it"),
         };
         Self { mixer, middle: carver.take(rows * hidden), mlp: MlpActivations::carve(carver, spec.mlp, rows, hidden) }
     }

@@ -68,7 +68,7 @@ fn members(prefixes: &[Paged<'_>], max_rows: usize) -> Vec<CascadeMember> {
 
 #[test]
 fn only_neighbours_with_the_same_long_prefix_form_a_cascade() {
-    let prefix = |tokens, pages| Paged { tokens, pages };
+    let prefix = |tokens, pages| Paged { tokens, pages, slot: 0 };
     let (first, second, short) = (prefix(400, &[1, 2]), prefix(400, &[3, 4]), prefix(100, &[5]));
     let found = members(&[first, first, first, first, second, second, short, short], 3);
     let found: Vec<_> = found.iter().map(|member| (member.before, member.after)).collect();
@@ -77,6 +77,6 @@ fn only_neighbours_with_the_same_long_prefix_form_a_cascade() {
 
 #[test]
 fn larger_cascades_form_on_shorter_prefixes() {
-    let prefixes = [Paged { tokens: 300, pages: &[1] }; 4];
+    let prefixes = [Paged { tokens: 300, pages: &[1], slot: 0 }; 4];
     assert_eq!([2, 4].map(|max_rows| members(&prefixes, max_rows)[0].after), [0, 3]);
 }

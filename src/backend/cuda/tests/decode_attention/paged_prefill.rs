@@ -39,8 +39,8 @@ fn check(rig: &Rig, checks: &Checks, scene: &Scene, kv: KvFormat) {
     let (heads, prefill) = (scene.heads, PagedPrefill::new(&rig.compiler, scene.heads, kv));
     let (mut appends, mut places) = (Vec::new(), Vec::new());
     for (row, count) in scene.rows.iter().zip(APPENDED) {
-        let prefix = Paged { tokens: row.prefix_tokens, pages: &row.prefix_pages };
-        let own = Paged { tokens: row.own_tokens + 1 - count, pages: &row.own_pages };
+        let prefix = Paged { tokens: row.prefix_tokens, pages: &row.prefix_pages, slot: 0 };
+        let own = Paged { tokens: row.own_tokens + 1 - count, pages: &row.own_pages, slot: 0 };
         appends.push(Append { cache: KvCache { prefix, own }, tokens: &[0; 150][..count] });
         places.extend((row.tokens() - count..row.tokens()).map(|position| (row, position)));
     }

@@ -63,7 +63,7 @@ impl<'a> Stage<'a> {
         let padded = scene.rows.len() + MAX_PADDING;
         assert_eq!(attention.suits_cascades(padded), path != Path::SplitKv, "the batch would take another path");
         let cascades = (path == Path::Cascades).then(|| {
-            let prefix = |row: &'a Row| Paged { tokens: row.prefix_tokens, pages: &row.prefix_pages };
+            let prefix = |row: &'a Row| Paged { tokens: row.prefix_tokens, pages: &row.prefix_pages, slot: 0 };
             let prefixes: Vec<_> = scene.rows.iter().map(prefix).collect();
             let room = rig.gpu.carve(|carver| Cascades::carve(carver, scene.heads, padded)).unwrap();
             room.form(&rig.gpu, scene.heads, &prefixes, padded).unwrap().expect("some rows share a long prefix")
