@@ -23,6 +23,23 @@ LLAMA3_ROPE: Config = {
         "original_max_position_embeddings": 32,
     },
 }
+# With more value heads than key heads, and the sizes of heads that the GPU's kernels take.
+QWEN35: Config = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 256,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+}
 SMOLLM3: Config = {"model_type": "smollm3", "rope_theta": 500.0, "no_rope_layers": [0, 1], "pad_token_id": None}
 GRANITE: Config = {
     "model_type": "granite",
@@ -90,6 +107,17 @@ def beside_vision_tower(text: Config) -> Config:
     }
 
 
+def as_published(text: Config, **tower: int) -> Config:
+    """A `qwen3_5` checkpoint around a text model."""
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 16}
+    return {
+        "model_type": "qwen3_5",
+        "text_config": text,
+        "vision_config": vision | {"patch_size": 2, "out_hidden_size": text["hidden_size"]} | tower,
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+
+
 def auto_class(config: transformers.PreTrainedConfig) -> Any:
     wrapped = hasattr(config, "vision_config")
     return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
@@ -100,9 +128,14 @@ def random_model(keys: Config) -> torch.nn.Module:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
     model = auto_class(config).from_config(config)
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if weight.ndim == 1:
             weight.data += 0.2 * torch.randn_like(weight)
+        # As transformers starts it, a DeltaNet forgets within a token or two, which would hide any fault in its state.
+        if name.endswith("A_log"):
+            weight.data = torch.linspace(-6, 1, len(weight))
+        if name.endswith("conv1d.weight"):
+            weight.data = 0.5 * torch.randn_like(weight)
     return model
 
 

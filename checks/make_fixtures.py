@@ -39,8 +39,16 @@ SIZES: Config = {
 }
 # Queries that are wider than the residual stream, in two groups.
 WIDE: Config = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+SMALL_DELTA_NET: Config = {"head_dim": 64, "linear_key_head_dim": 16, "linear_value_head_dim": 8}
 FIXTURES: dict[str, Config] = {
     "qwen3": SIZES | WIDE | {"model_type": "qwen3", "rope_theta": 500.0},
+    "qwen3_5_text": SIZES | families.QWEN35 | WIDE | SMALL_DELTA_NET | {"tie_word_embeddings": False},
+    "qwen3_5": families.as_published(
+        SIZES
+        | families.QWEN35
+        | SMALL_DELTA_NET
+        | {"num_hidden_layers": 4, "linear_num_value_heads": 2, "layer_types": 2 * families.QWEN35["layer_types"]}
+    ),
     "qwen2": SIZES | {"model_type": "qwen2", "rope_theta": 500.0},
     "llama": SIZES | families.LLAMA3_ROPE | {"model_type": "llama", "tie_word_embeddings": False},
     "smollm3": SIZES | families.SMOLLM3,
@@ -64,6 +72,8 @@ def weights(seed: int, name: str, shape: list[int]) -> np.ndarray:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     centred = (bits >> np.uint64(56)).astype(np.float32).reshape(shape) - 128
+    if name.endswith("A_log"):
+        return centred / 32 - 2
     return 1 + centred / 256 if name.endswith("norm.weight") else centred / 512
 
 

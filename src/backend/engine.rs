@@ -16,7 +16,6 @@ pub struct Capacity {
     /// KV pages are numbered from 0 to `pages - 1`.
     pub pages: usize,
     /// State slots, numbered from 0, or `None` for a model without recurrent layers. There are at least 2.
-    #[allow(dead_code)]
     pub slots: Option<usize>,
     /// The most rows in one `decode` call.
     pub batch: usize,
@@ -52,7 +51,6 @@ impl KvCache<'_> {
     }
 
     /// The slot whose state the next token follows, or `None` for a state of zeros. Results go to `own.slot`.
-    #[allow(dead_code)]
     pub fn state_source(&self) -> Option<u32> {
         [self.own, self.prefix].iter().find(|paged| paged.tokens > 0).map(|paged| paged.slot)
     }

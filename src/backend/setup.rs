@@ -73,7 +73,6 @@ impl Workload {
 
     /// The state slots that go with so many tokens of KV pages: one for each of a step's answers that those hold at
     /// full length, and one for each of their prompts.
-    #[allow(dead_code)]
     pub fn state_slots(&self, kv_tokens: usize) -> usize {
         let answers = (kv_tokens / self.max_tokens.max(1)).min(self.prompts * self.answers_per_prompt).max(1);
         answers + answers.div_ceil(self.answers_per_prompt.max(1))

@@ -22,7 +22,6 @@ pub struct DeltaNetSpec {
     pub conv_taps: usize,
 }
 
-#[allow(dead_code)]
 impl DeltaNetSpec {
     /// Under the root of the sum of squares that a query or a key is divided by.
     pub const L2_EPS: f32 = 1e-6;

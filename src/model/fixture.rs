@@ -19,7 +19,12 @@ pub fn path(name: &str) -> PathBuf {
 fn weights(seed: u64, name: &str, shape: &[usize]) -> Vec<f32> {
     let elements = shape.iter().product::<usize>() as u64;
     let centred = (0..elements).map(|index| (random::draw(seed, index) >> 56) as f32 - 128.0);
-    centred.map(|value| if name.ends_with("norm.weight") { 1.0 + value / 256.0 } else { value / 512.0 }).collect()
+    let (mean, divisor) = match name {
+        _ if name.ends_with("norm.weight") => (1.0, 256.0),
+        _ if name.ends_with("A_log") => (-2.0, 32.0),
+        _ => (0.0, 512.0),
+    };
+    centred.map(|value| mean + value / divisor).collect()
 }
 
 /// As a Hugging Face folder.

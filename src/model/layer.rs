@@ -95,7 +95,6 @@ impl Heads {
     }
 
     /// The rows of `Param::Qkv`.
-    #[allow(dead_code)]
     pub fn projected_width(self) -> usize {
         self.qkv_width() + self.gate_width()
     }

@@ -3,6 +3,7 @@
 mod caches;
 mod pages;
 mod scheduler;
+mod slots;
 mod stop;
 #[cfg(test)]
 mod tests;
@@ -93,7 +94,7 @@ pub struct Decoding {
     pub eager_steps: usize,
     pub tokens: usize,
     pub accepted_drafts: usize,
-    /// Some answers had to wait for KV pages, so a larger pool would have been quicker.
+    /// Some answers had to wait for KV pages or state slots, so a larger pool would have been quicker.
     pub queued: bool,
     /// How long the engine stood still for an agent.
     pub agent_wait: Duration,

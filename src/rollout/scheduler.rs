@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use super::pages::{Demand, LEAD_PAGES, Pool};
+use super::slots::Slots;
 use super::{Answer, Decoding, Finished, Options, Progress, Request};
 use crate::backend::draft::Text;
 use crate::backend::{Append, Capacity, Engine, KvCache, MOST_ROW_STEPS, PAGE_TOKENS, Paged, Row, Sampling};
@@ -16,6 +17,7 @@ pub struct Scheduler<'a> {
     capacity: Capacity,
     options: &'a Options<'a>,
     pool: Pool,
+    slots: Slots,
     groups: Vec<Group<'a>>,
     /// The first group with answers that wait. It alone can be partly admitted.
     next_group: usize,
@@ -28,6 +30,8 @@ pub struct Scheduler<'a> {
 struct Group<'a> {
     request: &'a Request<'a>,
     prefix_pages: Vec<u32>,
+    /// Only until each answer has copied it, in its first burst.
+    prefix_slot: Option<u32>,
     admitted: usize,
     finished: usize,
     answers: Vec<Answer>,
@@ -40,6 +44,7 @@ struct Running {
     /// It ends when it has sampled this many tokens.
     limit: usize,
     pages: Vec<u32>,
+    slot: u32,
     sequence: Sequence,
     /// So many of its tokens complete no stop string.
     checked: usize,
@@ -61,6 +66,10 @@ impl Group<'_> {
         self.request.seeds.len() - self.admitted
     }
 
+    fn cached_prefix(&self) -> Paged<'_> {
+        Paged { tokens: self.prefix().len(), pages: &self.prefix_pages, slot: self.prefix_slot.unwrap_or_default() }
+    }
+
     /// The pages that admitting one more answer takes for the prefix.
     fn missing_pages(&self) -> usize {
         self.prefix().len().div_ceil(PAGE_TOKENS) - self.prefix_pages.len()
@@ -72,11 +81,12 @@ impl<'a> Scheduler<'a> {
         ensure!(requests.iter().all(|request| !request.prompt.is_empty()), "a prompt has no tokens");
         let new_group = |request: &'a Request<'a>| {
             let answers = vec![Answer::default(); request.seeds.len()];
-            Group { request, prefix_pages: Vec::new(), admitted: 0, finished: 0, answers }
+            Group { request, prefix_pages: Vec::new(), prefix_slot: None, admitted: 0, finished: 0, answers }
         };
         let answers = requests.iter().map(|request| request.seeds.len()).sum();
         Ok(Self {
             capacity: engine.capacity(),
+            slots: Slots::new(engine.capacity().slots),
             engine,
             options,
             pool: Pool::new(),
@@ -96,6 +106,7 @@ impl<'a> Scheduler<'a> {
     pub fn advance(&mut self) -> Result<Vec<Finished>> {
         self.admit()?;
         self.decode()?;
+        self.release_prefix_slots();
         self.cut_at_stop_strings()?;
         Ok(self.retire())
     }
@@ -110,10 +121,12 @@ impl<'a> Scheduler<'a> {
         while let Some(group) = self.groups.get_mut(self.next_group) {
             let wanted = group.waiting().min(self.capacity.batch - self.running.len());
             let prefix_pages = group.missing_pages();
-            let count = wanted.min(demand.room(self.capacity.pages, prefix_pages));
+            let free_slots = self.slots.free.saturating_sub(usize::from(prefix_pages > 0));
+            let count = wanted.min(demand.room(self.capacity.pages, prefix_pages)).min(free_slots);
             self.decoding.queued |= count < wanted;
             if count > 0 && prefix_pages > 0 {
                 group.prefix_pages.resize_with(prefix_pages, || self.pool.take());
+                group.prefix_slot = Some(self.slots.take());
                 new_prefixes.push(self.next_group);
             }
             demand.add(count, prefix_pages);
@@ -121,7 +134,8 @@ impl<'a> Scheduler<'a> {
                 let forced = group.request.scripts.map(|scripts| scripts[index].length.max(1));
                 let limit = forced.unwrap_or(usize::MAX).min(self.options.max_tokens);
                 let (pages, sequence, checked, stopped) = Default::default();
-                self.running.push(Running { group: self.next_group, index, limit, pages, sequence, checked, stopped });
+                let (group, slot) = (self.next_group, self.slots.take());
+                self.running.push(Running { group, index, limit, pages, slot, sequence, checked, stopped });
             }
             group.admitted += count;
             if group.waiting() > 0 {
@@ -158,7 +172,7 @@ impl<'a> Scheduler<'a> {
                 call_tokens = 0;
             }
             call_tokens += tokens.len();
-            let own = Paged { tokens: 0, pages: &group.prefix_pages, slot: 0 };
+            let own = Paged { tokens: 0, ..group.cached_prefix() };
             call.push(Append { cache: KvCache { prefix: Paged::default(), own }, tokens });
         }
         if call.is_empty() { Ok(()) } else { self.engine.append(&call) }
@@ -192,6 +206,14 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
+    fn release_prefix_slots(&mut self) {
+        for row in self.running.iter().filter(|row| row.group < self.next_group) {
+            if let Some(slot) = self.groups[row.group].prefix_slot.take() {
+                self.slots.give_back(slot);
+            }
+        }
+    }
+
     fn cut_at_stop_strings(&mut self) -> Result<()> {
         let Some(strings) = self.options.stop_text else { return Ok(()) };
         self.running.par_iter_mut().try_for_each(|row| {
@@ -213,6 +235,7 @@ impl<'a> Scheduler<'a> {
             group.finished += 1;
             self.progress.finished += 1;
             self.pool.give_back(&mut row.pages);
+            self.slots.give_back(row.slot);
             if group.finished == group.answers.len() {
                 self.pool.give_back(&mut group.prefix_pages);
                 finished.push(Finished { request: row.group, answers: mem::take(&mut group.answers) });
@@ -248,9 +271,9 @@ impl Running {
         let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
         Row {
             cache: KvCache {
-                prefix: Paged { tokens: prefix.len(), pages: &group.prefix_pages, slot: 0 },
+                prefix: group.cached_prefix(),
                 // The prompt's last token, and all of the sequence but its newest.
-                own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages, slot: 0 },
+                own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages, slot: self.slot },
             },
             token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
             steps: self.steps(finished.is_some()),

@@ -17,6 +17,8 @@ struct MockEngine {
     /// Token number `n` of the answer with a seed.
     script: Box<dyn Fn(u64, usize) -> u32>,
     writers: HashMap<u32, Writer>,
+    /// By slot. Here the second field counts tokens.
+    states: HashMap<u32, Writer>,
     prefill_calls: usize,
     prefilled: HashSet<u32>,
     /// The seeds of each burst's rows.
@@ -34,13 +36,18 @@ impl MockEngine {
     fn new(pages: usize, batch: usize, script: impl Fn(u64, usize) -> u32 + 'static) -> Self {
         let (capacity, script) =
             (Capacity { pages, slots: None, batch, append_tokens: 100, drafts: false }, Box::new(script));
-        let (writers, prefill_calls, prefilled, bursts) = Default::default();
-        Self { capacity, script, writers, prefill_calls, prefilled, bursts }
+        let (writers, states, prefill_calls, prefilled, bursts) = Default::default();
+        Self { capacity, script, writers, states, prefill_calls, prefilled, bursts }
     }
 
     fn write(&mut self, page: u32, writer: Writer) {
         assert!((page as usize) < self.capacity.pages, "page {page} is outside the pool");
         self.writers.insert(page, writer);
+    }
+
+    fn write_state(&mut self, slot: u32, writer: Writer) {
+        assert!(self.capacity.slots.is_none_or(|slots| (slot as usize) < slots), "slot {slot} is outside the pool");
+        self.states.insert(slot, writer);
     }
 
     fn check(&self, row: &Row<'_>) {
@@ -52,6 +59,10 @@ impl MockEngine {
         }
         for (index, page) in own.pages.iter().enumerate() {
             assert_eq!(self.writers[page], Writer::Answer(row.seed, index));
+        }
+        if let Some(slot) = row.cache.state_source() {
+            let prompt = Writer::Prompt(group_of(row.seed), prefix.tokens);
+            assert_eq!(self.states[&slot], if own.tokens > 0 { Writer::Answer(row.seed, own.tokens) } else { prompt });
         }
         let newest = row.sampled.checked_sub(1).map(|index| (self.script)(row.seed, index));
         assert_eq!(row.token, newest.unwrap_or(group_of(row.seed)));
@@ -68,6 +79,7 @@ impl Engine for MockEngine {
         assert!(prefixes.iter().map(|prefix| prefix.tokens.len()).sum::<usize>() <= self.capacity.append_tokens);
         for prefix in prefixes {
             assert!(self.prefilled.insert(prefix.tokens[0]), "a prompt is prefilled twice");
+            self.write_state(prefix.cache.own.slot, Writer::Prompt(prefix.tokens[0], prefix.tokens.len()));
             for (index, &page) in prefix.cache.own.pages.iter().enumerate() {
                 self.write(page, Writer::Prompt(prefix.tokens[0], index));
             }
@@ -92,7 +104,9 @@ impl Engine for MockEngine {
             let pace = |_| 1 + draw(row.seed % 3, row.sampled as u64 / 50) as usize % (2 * row.steps);
             let steps = row.sampled..row.sampled + row.text.map_or(row.steps, pace).min(row.steps);
             let all: Vec<_> = steps.map(|n| Sampled { token: (self.script)(row.seed, n), logprob: n as f32 }).collect();
-            all.split_inclusive(|step| stop_ids.contains(&step.token)).next().unwrap().to_vec()
+            let sampled = all.split_inclusive(|step| stop_ids.contains(&step.token)).next().unwrap().to_vec();
+            self.write_state(row.cache.own.slot, Writer::Answer(row.seed, row.sampled + sampled.len()));
+            sampled
         };
         Ok(Burst { rows: rows.iter().map(decode).collect(), graph_replays: 3, eager_steps: 1, accepted_drafts: 0 })
     }
@@ -124,7 +138,7 @@ fn run(engine: &mut MockEngine, requests: &[Request<'_>], options: &Options<'_>)
 }
 
 #[test]
-fn any_pool_and_batch_give_the_same_answers_on_pages_of_their_own() {
+fn any_pool_and_batch_give_the_same_answers_on_pages_and_slots_of_their_own() {
     for case in 0..2000 {
         let pick = |index, most: usize| 1 + draw(case, index) as usize % most;
         let lengths: Vec<usize> = (0..pick(0, 9) as u64).map(|group| pick(10 + group, 70)).collect();
@@ -133,6 +147,7 @@ fn any_pool_and_batch_give_the_same_answers_on_pages_of_their_own() {
         let script = move |seed, n: usize| (draw(seed ^ case << 20, n as u64) % odds) as u32;
         let mut engine = MockEngine::new(least + pick(3, pick(4, 100)) - 1, pick(5, 30), script);
         engine.capacity.drafts = case % 2 == 1;
+        engine.capacity.slots = (case % 4 >= 2).then(|| 1 + pick(7, pick(8, 30)));
         let prompts = prompts(&lengths);
         let requests = requests(&prompts, pick(6, 6) as u64);
         let expected = |&seed: &u64| {
@@ -165,6 +180,14 @@ fn only_a_pool_that_is_short_counts_as_queueing() {
         assert_eq!(run(&mut engine, &requests(&prompts, 3), &options(64)).decoding.queued, queued);
         assert_eq!((engine.bursts.len(), engine.prefill_calls), (bursts, 2));
     }
+}
+
+#[test]
+fn a_prompts_slot_is_free_again_once_its_answers_have_started() {
+    let mut engine = MockEngine::new(99, 8, |_, _| 1);
+    engine.capacity.slots = Some(4);
+    assert!(run(&mut engine, &requests(&prompts(&[5, 5]), 2), &options(48)).decoding.queued);
+    assert_eq!(engine.bursts, [&[0, 1][..], &[0, 1, 100], &[0, 1, 100], &[100, 101], &[101], &[101]]);
 }
 
 #[test]

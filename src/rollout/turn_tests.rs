@@ -15,10 +15,12 @@ fn next_token(context: &[u32], seed: u64, sampled: usize) -> u32 {
     (context.iter().fold(draw(seed, sampled as u64), |hash, &token| draw(hash, token.into())) % 24) as u32
 }
 
-/// Keeps tokens in its pages, where a real engine keeps their keys and values.
+/// Keeps tokens in its pages, where a real engine keeps their keys and values, and in its slots all that a
+/// recurrent state would have seen.
 struct PagedEngine {
     capacity: Capacity,
-    slots: HashMap<(u32, usize), u32>,
+    places: HashMap<(u32, usize), u32>,
+    states: HashMap<u32, Vec<u32>>,
     appended_tokens: usize,
 }
 
@@ -26,25 +28,39 @@ impl PagedEngine {
     fn new(pages: usize, batch: usize, append_tokens: usize) -> Self {
         Self {
             capacity: Capacity { pages, slots: None, batch, append_tokens, drafts: pages % 2 == 1 },
-            slots: HashMap::new(),
+            places: HashMap::new(),
+            states: HashMap::new(),
             appended_tokens: 0,
         }
     }
 
-    fn slot(&self, paged: Paged<'_>, index: usize) -> (u32, usize) {
+    fn place(&self, paged: Paged<'_>, index: usize) -> (u32, usize) {
         let page = paged.pages[index / PAGE_TOKENS];
         assert!((page as usize) < self.capacity.pages, "page {page} is outside the pool");
         (page, index % PAGE_TOKENS)
     }
 
-    fn read(&self, KvCache { prefix, own }: KvCache<'_>) -> Vec<u32> {
+    fn state(&self, cache: KvCache<'_>) -> Vec<u32> {
+        cache.state_source().map_or_else(Vec::new, |slot| self.states[&slot].clone())
+    }
+
+    fn read(&self, cache: KvCache<'_>) -> Vec<u32> {
+        let KvCache { prefix, own } = cache;
         assert_eq!(prefix.pages.len(), prefix.tokens.div_ceil(PAGE_TOKENS));
-        let slots = [prefix, own].into_iter().flat_map(|paged| (0..paged.tokens).map(move |at| self.slot(paged, at)));
-        slots.map(|slot| self.slots[&slot]).collect()
+        let places = [prefix, own].into_iter().flat_map(|paged| (0..paged.tokens).map(move |at| self.place(paged, at)));
+        let tokens: Vec<u32> = places.map(|place| self.places[&place]).collect();
+        if self.capacity.slots.is_some() {
+            assert_eq!(self.state(cache), tokens);
+        }
+        tokens
     }
 
     fn feed(&mut self, cache: KvCache<'_>, token: u32) {
-        self.slots.insert(self.slot(cache.own, cache.own.tokens), token);
+        self.places.insert(self.place(cache.own, cache.own.tokens), token);
+        if let Some(slots) = self.capacity.slots {
+            assert!((cache.own.slot as usize) < slots, "slot {} is outside the pool", cache.own.slot);
+            self.states.insert(cache.own.slot, [self.state(cache), vec![token]].concat());
+        }
     }
 }
 
@@ -128,6 +144,7 @@ fn any_pool_batch_and_pace_give_the_same_replies() {
         let pick = |index, most: usize| draw(case, index) as usize % most;
         let least = (40 + TURNS * (36 + 20)).div_ceil(PAGE_TOKENS) + 1;
         let mut engine = PagedEngine::new(least + pick(0, 1 + pick(1, 80)), 1 + pick(2, 10), 1 + pick(3, 90));
+        engine.capacity.slots = (case % 3 == 0).then(|| 2 + pick(5, 1 + pick(6, 20)));
         let mut scheduler = TurnScheduler::new(&mut engine, &tokenizer, &[STOP]);
         // For each conversation: its turn, how many it has had, and the burst at which its tool answers.
         let start = |owner: u64| {
@@ -173,6 +190,7 @@ fn finish(scheduler: &mut TurnScheduler<'_>) -> Vec<(usize, SampledTurn)> {
 #[test]
 fn a_prompt_is_prefilled_once_and_a_later_turn_appends_only_what_is_new() {
     let (tokenizer, mut engine) = (tokenizer(), PagedEngine::new(99, 8, 64));
+    engine.capacity.slots = Some(5);
     let mut scheduler = TurnScheduler::new(&mut engine, &tokenizer, &[STOP]);
     (0..4).for_each(|owner| scheduler.submit(owner, turn(given(0, 50), 50, owner as u64)));
     for (owner, reply) in finish(&mut scheduler) {
@@ -181,6 +199,20 @@ fn a_prompt_is_prefilled_once_and_a_later_turn_appends_only_what_is_new() {
     assert_eq!(finish(&mut scheduler).len(), 4);
     assert!(!scheduler.decoding.queued);
     assert_eq!(engine.appended_tokens, 49 + 4 * 7);
+}
+
+#[test]
+fn a_rewritten_reply_costs_a_recurrent_model_all_but_its_prompt() {
+    for (slots, appended) in [(None, 2), (Some(2), 1 + 9 + 2)] {
+        let (tokenizer, mut engine) = (tokenizer(), PagedEngine::new(98, 8, 64));
+        engine.capacity.slots = slots;
+        let mut scheduler = TurnScheduler::new(&mut engine, &tokenizer, &[]);
+        scheduler.submit(0, turn(given(0, 50), 50, 1));
+        let reply = finish(&mut scheduler).remove(0).1.tokens;
+        scheduler.submit(0, turn([&given(0, 50), &reply[..9], &given(1, 3)].concat(), 50, 2));
+        finish(&mut scheduler);
+        assert_eq!(engine.appended_tokens, 49 + appended);
+    }
 }
 
 #[test]

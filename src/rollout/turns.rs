@@ -83,7 +83,7 @@ impl<'a> TurnScheduler<'a> {
             capacity,
             tokenizer,
             stop_ids,
-            caches: Caches::new(capacity.pages),
+            caches: Caches::new(capacity),
             turns: BTreeMap::new(),
             unfinished_rows: 0,
             was_full: false,
@@ -127,7 +127,7 @@ impl<'a> TurnScheduler<'a> {
         Ok(ended)
     }
 
-    /// The oldest turns, as far as each finds pages for a burst.
+    /// The oldest turns, as far as each finds pages and slots for a burst.
     fn choose_rows(&mut self) -> Result<(Vec<usize>, Vec<Rc<Prefix>>)> {
         let (mut owners, mut new_prefixes) = (Vec::new(), Vec::new());
         for (&owner, running) in self.turns.iter().take(self.capacity.batch) {
@@ -135,7 +135,7 @@ impl<'a> TurnScheduler<'a> {
             let tokens = cacheable + running.steps();
             let is_cached = self.caches.cached_tokens(owner) == Some(cacheable);
             let headroom = if is_cached { 0 } else { HEADROOM_PAGES * owners.len() };
-            while self.caches.missing_pages(owner, prefix, tokens) + headroom > self.caches.free_pages {
+            while !self.caches.has_room(owner, prefix, tokens, headroom) {
                 self.decoding.queued = true;
                 // Older conversations that are between turns lose their pages only if nothing else could run.
                 let idle_elder = || self.caches.youngest(..owner).filter(|_| owners.is_empty());

@@ -53,6 +53,20 @@ impl TinyModel {
         Self::new("Qwen3", 256, 2).with("head_dim", 128)
     }
 
+    /// A DeltaNet layer with more value heads than key heads, and then one of gated attention.
+    pub fn qwen35() -> Self {
+        let keys = [
+            ("head_dim", 64),
+            ("full_attention_interval", 2),
+            ("linear_num_key_heads", 2),
+            ("linear_num_value_heads", 8),
+            ("linear_key_head_dim", 16),
+            ("linear_value_head_dim", 32),
+        ];
+        let model = Self::new("Qwen3_5", 128, 2).with("model_type", "qwen3_5_text");
+        keys.into_iter().fold(model, |model, (key, value)| model.with(key, value))
+    }
+
     pub fn qwen2() -> Self {
         Self::new("Qwen2", 128, 2)
     }
@@ -128,36 +142,68 @@ impl TinyModel {
         self.config["tie_word_embeddings"] == true
     }
 
-    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
-        let size = |key: &str| self.config[key].as_u64().map(|size| size as usize);
-        let [hidden, inner, vocab, heads, kv_heads] =
-            ["hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads"]
-                .map(|key| size(key).unwrap());
-        let head = size("head_dim").unwrap_or(hidden / heads);
+    fn is_qwen35(&self) -> bool {
+        self.config["model_type"] == "qwen3_5_text"
+    }
+
+    fn size(&self, key: &str) -> Option<usize> {
+        self.config[key].as_u64().map(|size| size as usize)
+    }
+
+    fn attention_shapes(&self, hidden: usize) -> Vec<(&'static str, Vec<usize>)> {
+        let [heads, kv_heads] = ["num_attention_heads", "num_key_value_heads"].map(|key| self.size(key).unwrap());
+        let head = self.size("head_dim").unwrap_or(hidden / heads);
         let (q, kv) = (heads * head, kv_heads * head);
-        let mut layer = vec![
-            ("input_layernorm.weight", vec![hidden]),
-            ("self_attn.q_proj.weight", vec![q, hidden]),
+        let mut shapes = vec![
+            ("self_attn.q_proj.weight", vec![if self.is_qwen35() { 2 * q } else { q }, hidden]),
             ("self_attn.k_proj.weight", vec![kv, hidden]),
             ("self_attn.v_proj.weight", vec![kv, hidden]),
             ("self_attn.o_proj.weight", vec![hidden, q]),
-            ("post_attention_layernorm.weight", vec![hidden]),
-            ("mlp.gate_proj.weight", vec![inner, hidden]),
-            ("mlp.up_proj.weight", vec![inner, hidden]),
-            ("mlp.down_proj.weight", vec![hidden, inner]),
         ];
         let vectors: &[_] = match self.config["model_type"].as_str() {
-            Some("qwen3") => &[("self_attn.q_norm.weight", head), ("self_attn.k_norm.weight", head)],
+            Some("qwen3" | "qwen3_5_text") => &[("self_attn.q_norm.weight", head), ("self_attn.k_norm.weight", head)],
             Some("qwen2") => {
                 &[("self_attn.q_proj.bias", q), ("self_attn.k_proj.bias", kv), ("self_attn.v_proj.bias", kv)]
             }
             _ => &[],
         };
-        layer.extend(vectors.iter().map(|&(name, length)| (name, vec![length])));
+        shapes.extend(vectors.iter().map(|&(name, length)| (name, vec![length])));
+        shapes
+    }
+
+    fn delta_net_shapes(&self, hidden: usize) -> Vec<(&'static str, Vec<usize>)> {
+        let [key_heads, heads, key_dim, dim] = ["num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"]
+            .map(|key| self.size(&format!("linear_{key}")).unwrap());
+        let channels = 2 * key_heads * key_dim + heads * dim;
+        vec![
+            ("linear_attn.in_proj_qkv.weight", vec![channels, hidden]),
+            ("linear_attn.in_proj_z.weight", vec![heads * dim, hidden]),
+            ("linear_attn.in_proj_b.weight", vec![heads, hidden]),
+            ("linear_attn.in_proj_a.weight", vec![heads, hidden]),
+            ("linear_attn.out_proj.weight", vec![hidden, heads * dim]),
+            ("linear_attn.conv1d.weight", vec![channels, 1, 4]),
+            ("linear_attn.A_log", vec![heads]),
+            ("linear_attn.dt_bias", vec![heads]),
+            ("linear_attn.norm.weight", vec![dim]),
+        ]
+    }
+
+    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let [hidden, inner, vocab, layers] =
+            ["hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers"].map(|key| self.size(key).unwrap());
+        let mlp = [
+            ("post_attention_layernorm.weight", vec![hidden]),
+            ("mlp.gate_proj.weight", vec![inner, hidden]),
+            ("mlp.up_proj.weight", vec![inner, hidden]),
+            ("mlp.down_proj.weight", vec![hidden, inner]),
+        ];
         let mut shapes =
             vec![("model.embed_tokens.weight".into(), vec![vocab, hidden]), ("model.norm.weight".into(), vec![hidden])];
-        for index in 0..size("num_hidden_layers").unwrap() {
-            shapes.extend(layer.iter().map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape.clone())));
+        for index in 0..layers {
+            let is_linear = self.size("full_attention_interval").is_some_and(|interval| (index + 1) % interval != 0);
+            let mixer = if is_linear { self.delta_net_shapes(hidden) } else { self.attention_shapes(hidden) };
+            let layer = [("input_layernorm.weight", vec![hidden])].into_iter().chain(mixer).chain(mlp.clone());
+            shapes.extend(layer.map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape)));
         }
         if self.stores_tied_head || !self.is_tied() {
             shapes.push(("lm_head.weight".into(), vec![vocab, hidden]));
@@ -168,8 +214,13 @@ impl TinyModel {
     /// Uniform bf16 values that depend on the seed and the tensor's name alone.
     fn values(&self, name: &str, shape: &[usize]) -> Vec<u8> {
         let name = if name == "lm_head.weight" && self.is_tied() { "model.embed_tokens.weight" } else { name };
-        let mean = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
-        let reach = if shape.len() == 1 { 0.35 } else { 0.1 };
+        let mean = match name {
+            // A state then lasts for some tens of tokens.
+            _ if name.ends_with("A_log") => -3.0,
+            _ if name.ends_with(if self.is_qwen35() { "linear_attn.norm.weight" } else { "norm.weight" }) => 1.0,
+            _ => 0.0,
+        };
+        let reach = if shape.len() == 2 { 0.1 } else { 0.35 };
         let stream = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), self.seed);
         let value = |index: usize| {
             let bits = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), stream);

@@ -1,37 +1,13 @@
 //! The attention block.
 
-use std::sync::Arc;
-
 use candle_core::{D, Device, Result, Tensor};
-use candle_nn::ops::{rms_norm_slow, softmax};
+use candle_nn::ops::{rms_norm_slow, sigmoid, softmax};
 use candle_nn::rotary_emb::rope_slow;
 
-use super::graph::{Piece, linear, norm, piecewise, row_pieces};
+use super::context::Context;
+use super::graph::{linear, norm, piecewise, row_pieces};
 use super::parameters::{Loader, Parameter};
-use crate::backend::Packed;
 use crate::model::{AttentionSpec, Heads, Param};
-
-/// Queries in a piece of attention: few enough to stay in a core's cache.
-const PIECE_QUERIES: usize = 64;
-
-/// Where packed rows stand, and which others each may read.
-pub struct Context {
-    pub positions: Vec<usize>,
-    pieces: Arc<[Piece]>,
-}
-
-impl Context {
-    pub fn new(packed: &Packed) -> Self {
-        let pieces = packed.segments.iter().flat_map(|segment| {
-            Piece::cover(segment.rows.clone(), PIECE_QUERIES)
-                .map(|piece| Piece { context: [segment.prefix.clone(), segment.rows.start..piece.rows.start], ..piece })
-        });
-        Self {
-            positions: packed.positions.iter().map(|&position| position as usize).collect(),
-            pieces: pieces.collect(),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Attention {
@@ -64,18 +40,32 @@ impl Attention {
     }
 
     pub fn forward(&self, stream: &Tensor, context: &Context) -> Result<Tensor> {
-        self.project_out(&self.attend(&self.project_qkv(stream, &context.positions)?, context)?)
+        let (qkv, gate) = self.project(stream, &context.positions)?;
+        self.project_out(&self.attend(&qkv, context)?, gate)
     }
 
-    /// Each row's queries, keys and values, after RoPE.
-    pub fn project_qkv(&self, stream: &Tensor, positions: &[usize]) -> Result<Tensor> {
+    /// Each row's queries, keys and values, after RoPE, and its gate.
+    pub fn project(&self, stream: &Tensor, positions: &[usize]) -> Result<(Tensor, Option<Tensor>)> {
+        let heads = self.spec.heads;
+        let projected = linear(&norm(stream, &self.norm.values()?, self.eps)?, &self.qkv.variable)?;
+        if !heads.gated {
+            return Ok((self.prepare_heads(&projected, positions)?, None));
+        }
+        let pairs = projected.narrow(1, 0, 2 * heads.q_width())?.reshape(((), heads.query, 2, heads.dim))?;
+        let part = |index| pairs.narrow(2, index, 1)?.flatten_from(1);
+        let kv = projected.narrow(1, 2 * heads.q_width(), 2 * heads.kv_width())?;
+        let qkv = Tensor::cat(&[part(0)?, kv], 1)?.contiguous()?;
+        Ok((self.prepare_heads(&qkv, positions)?, Some(part(1)?.contiguous()?)))
+    }
+
+    /// Bias, q/k norm and RoPE.
+    fn prepare_heads(&self, qkv: &Tensor, positions: &[usize]) -> Result<Tensor> {
         let (AttentionSpec { heads, rotary }, eps) = (self.spec, self.eps);
-        let qkv = linear(&norm(stream, &self.norm.variable, eps)?, &self.qkv.variable)?;
-        let cos_sin = rotary.cos_sin(heads.dim, positions.iter().copied());
-        let cos_sin = Tensor::from_vec(cos_sin, (positions.len(), 4, heads.dim / 2), &Device::Cpu)?;
+        let cos_sin = rotary.cos_sin(heads.rotary_dim, positions.iter().copied());
+        let cos_sin = Tensor::from_vec(cos_sin, (positions.len(), 4, heads.rotary_dim / 2), &Device::Cpu)?;
         // No family has both.
-        let weights = self.qkv_bias.as_ref().or(self.qk_norm.as_ref()).map(|parameter| &parameter.variable);
-        piecewise(&qkv, weights, &row_pieces(&qkv)?, move |rows, qkv, weights| {
+        let weights = self.qkv_bias.as_ref().or(self.qk_norm.as_ref()).map(Parameter::values).transpose()?;
+        piecewise(qkv, weights.as_ref(), &row_pieces(qkv)?, move |rows, qkv, weights| {
             let qkv = if heads.qkv_bias { qkv.broadcast_add(weights)? } else { qkv.clone() };
             let [mut q, mut k, v] = split_heads(&qkv, heads)?;
             if heads.qk_norm {
@@ -83,7 +73,7 @@ impl Attention {
                 k = rms_norm_slow(&k, &weights.narrow(0, heads.dim, heads.dim)?, eps)?;
             }
             let table = |index| cos_sin.narrow(0, rows.start, rows.len())?.get_on_dim(1, index);
-            let rotate = |x: &Tensor, cos, sin| rope_slow(&x.unsqueeze(0)?, &table(cos)?, &table(sin)?)?.squeeze(0);
+            let rotate = |x: &Tensor, cos, sin| rotate_first_channels(x, &table(cos)?, &table(sin)?);
             join_heads(&Tensor::cat(&[rotate(&q, 0, 1)?, rotate(&k, 2, 3)?, v], 0)?)
         })
     }
@@ -91,7 +81,7 @@ impl Attention {
     /// Each row attends to its piece's context, and to the piece's rows up to itself.
     pub fn attend(&self, qkv: &Tensor, context: &Context) -> Result<Tensor> {
         let heads = self.spec.heads;
-        piecewise(qkv, None, &context.pieces, move |rows, qkv, _| {
+        piecewise(qkv, None, &context.query_pieces, move |rows, qkv, _| {
             let (queries, keys) = (rows.len(), qkv.dim(0)?);
             let [q, k, v] = split_heads(qkv, heads)?;
             // The query heads of one KV head stand below each other: `[kv heads, group * queries, dim]`.
@@ -103,9 +93,17 @@ impl Attention {
         })
     }
 
-    pub fn project_out(&self, attended: &Tensor) -> Result<Tensor> {
-        linear(attended, &self.out.variable)
+    pub fn project_out(&self, attended: &Tensor, gate: Option<Tensor>) -> Result<Tensor> {
+        let gated = gate.map_or_else(|| Ok(attended.clone()), |gate| attended * sigmoid(&gate)?)?;
+        linear(&gated, &self.out.variable)
     }
+}
+
+/// RoPE of `[heads, rows, dim]`, on as many pairs as the tables have.
+fn rotate_first_channels(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    let (turned, dim) = (2 * cos.dim(1)?, x.dim(2)?);
+    let rotated = rope_slow(&x.narrow(2, 0, turned)?.unsqueeze(0)?, cos, sin)?.squeeze(0)?;
+    if turned == dim { Ok(rotated) } else { Tensor::cat(&[rotated, x.narrow(2, turned, dim - turned)?], 2) }
 }
 
 /// `[queries, keys]`, where the queries are the last of the keys.

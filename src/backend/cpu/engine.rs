@@ -1,14 +1,16 @@
-//! Appending and decoding, over paged keys and values.
+//! Appending and decoding, over paged keys and values, and slots of recurrent state.
 
 use anyhow::{Context as _, Result};
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use super::attention::{Attention, Context};
+use super::attention::Attention;
+use super::context::Context;
 use super::graph::with_values;
 use super::kv::Pages;
 use super::network::{Mixer, Network};
 use super::plan::{APPEND_TOKENS, DECODE_BATCH};
+use super::slots::{Run, Slots};
 use super::softmax::{Distribution, truncated};
 use crate::backend::draft::{Corpus, LEVELS};
 use crate::backend::{Append, Burst, Capacity, Engine, KvCache, MemoryPlan, PAGE_TOKENS, Packed, Row, Sampled, Setup};
@@ -18,6 +20,7 @@ pub struct CpuEngine<'a> {
     network: &'a Network,
     capacity: Capacity,
     pages: Pages,
+    slots: Slots,
     draft: usize,
 }
 
@@ -26,35 +29,42 @@ impl<'a> CpuEngine<'a> {
         let append_tokens = setup.workload.longest_prompt.max(APPEND_TOKENS);
         let capacity = Capacity {
             pages: plan.kv_tokens / PAGE_TOKENS,
-            slots: None,
+            slots: setup.config.delta_net().map(|_| plan.state_slots),
             batch: DECODE_BATCH,
             append_tokens,
             drafts: setup.draft > 0,
         };
-        Self { network, capacity, pages: Pages::new(setup), draft: setup.draft }
+        Self { network, capacity, pages: Pages::new(setup), slots: Slots::default(), draft: setup.draft }
     }
 
     /// Runs the layers over one token a row. Each row's keys and values go to the end of its cache, and `attend` gets
-    /// the layer's number, its queries, keys and values, and those again as the cache encodes them.
+    /// the attention layer's number, its queries, keys and values, and those again as the cache encodes them.
     fn feed(
         &mut self,
         tokens: &[u32],
-        caches: &[KvCache<'_>],
+        runs: &[Run<'_>],
         attend: impl Fn(&Pages, usize, &Attention, &Tensor, &[Vec<f32>]) -> candle_core::Result<Tensor>,
     ) -> Result<Tensor> {
+        let caches = caches_of_rows(runs);
         let positions: Vec<usize> = caches.iter().map(KvCache::tokens).collect();
-        let mut stream = self.network.embed(tokens)?;
+        let (mut stream, mut attention_layers) = (self.network.embed(tokens)?, 0);
         for (index, layer) in self.network.layers.iter().enumerate() {
             let mixed = match &layer.mixer {
                 Mixer::Attention(attention) => {
-                    let qkv = attention.project_qkv(&stream, &positions)?;
-                    let qk_norm = attention.qk_norm.as_ref().map(|weights| weights.variable.to_vec1()).transpose()?;
+                    let (qkv, gate) = attention.project(&stream, &positions)?;
+                    let qk_norm = attention.qk_norm.as_ref().map(|weights| weights.values()?.to_vec1()).transpose()?;
                     let mut encoded = qkv.to_vec2()?;
-                    for (row, cache) in encoded.iter_mut().zip(caches) {
+                    for (row, cache) in encoded.iter_mut().zip(&caches) {
                         self.pages.encode(row, qk_norm.as_deref());
-                        self.pages.store(index, cache.own, row);
+                        self.pages.store(attention_layers, cache.own, row);
                     }
-                    attention.project_out(&attend(&self.pages, index, attention, &qkv, &encoded)?)?
+                    let attended = attend(&self.pages, attention_layers, attention, &qkv, &encoded)?;
+                    attention_layers += 1;
+                    attention.project_out(&attended, gate)?
+                }
+                Mixer::DeltaNet(delta_net) => {
+                    let projected = delta_net.project(&stream)?;
+                    delta_net.project_out(&self.slots.mix(index, &delta_net.recurrence()?, &projected, runs)?)?
                 }
             };
             stream = layer.finish(&stream, &mixed)?.detach();
@@ -63,8 +73,9 @@ impl<'a> CpuEngine<'a> {
     }
 
     /// Each row attends to its cache, which by then holds the row itself.
-    fn feed_paged(&mut self, tokens: &[u32], caches: &[KvCache<'_>]) -> Result<Tensor> {
-        self.feed(tokens, caches, |pages, layer, _, _, encoded| {
+    fn feed_paged(&mut self, tokens: &[u32], runs: &[Run<'_>]) -> Result<Tensor> {
+        let caches = caches_of_rows(runs);
+        self.feed(tokens, runs, |pages, layer, _, _, encoded| {
             let rows = caches.par_iter().zip(encoded);
             let attended: Vec<Vec<f32>> =
                 rows.map(|(cache, qkv)| pages.attend(layer, cache.advanced(1), qkv)).collect();
@@ -84,10 +95,12 @@ impl<'a> CpuEngine<'a> {
         fed
     }
 
-    /// Feeds each row's token, and samples its next. `None` where the logits are not finite.
-    fn pass(&mut self, rows: &[Row<'_>]) -> Result<Vec<Option<Sampled>>> {
-        let (tokens, caches): (Vec<_>, Vec<_>) = rows.iter().map(|row| (row.token, row.cache)).unzip();
-        let logits = self.network.head.logits(&self.feed_paged(&tokens, &caches)?)?;
+    /// Feeds the token of each row and of its drafts, and samples after each. `None` where the logits are not finite.
+    fn pass(&mut self, fed: &[Vec<Row<'_>>]) -> Result<Vec<Option<Sampled>>> {
+        let runs = fed.iter().map(|rows| Run { cache: rows[0].cache, rows: rows.len(), has_drafts: rows.len() > 1 });
+        let rows = &fed.concat();
+        let tokens: Vec<_> = rows.iter().map(|row| row.token).collect();
+        let logits = self.network.head.logits(&self.feed_paged(&tokens, &runs.collect::<Vec<_>>())?)?;
         let vocab = logits.dim(1)?;
         Ok(with_values(&logits, |logits| {
             logits.par_chunks(vocab).zip(rows).map(|(logits, row)| sample(logits, row)).collect()
@@ -102,14 +115,14 @@ impl Engine for CpuEngine<'_> {
 
     fn append(&mut self, appends: &[Append<'_>]) -> Result<()> {
         let packed = Packed::of_prefixes(appends.iter().map(|append| append.tokens));
-        let each_token = appends.iter().flat_map(|append| (0..append.tokens.len()).map(|at| append.cache.advanced(at)));
-        let caches: Vec<_> = each_token.collect();
+        let runs = appends.iter().map(|&Append { cache, tokens }| Run { cache, rows: tokens.len(), has_drafts: false });
+        let runs: Vec<_> = runs.collect();
         if appends.iter().any(|append| append.cache.tokens() > 0) {
-            return self.feed_paged(&packed.tokens, &caches).map(drop);
+            return self.feed_paged(&packed.tokens, &runs).map(drop);
         }
         // With nothing cached, the rows attend to each other by matrix products.
         let context = Context::new(&packed);
-        self.feed(&packed.tokens, &caches, |_, _, attention, qkv, _| attention.attend(qkv, &context)).map(drop)
+        self.feed(&packed.tokens, &runs, |_, _, attention, qkv, _| attention.attend(qkv, &context)).map(drop)
     }
 
     fn decode(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
@@ -122,7 +135,7 @@ impl Engine for CpuEngine<'_> {
                 .iter()
                 .map(|&(place, row)| self.with_drafts(row, place, corpus.as_ref(), running.len()))
                 .collect();
-            let mut samples = self.pass(&fed.concat())?.into_iter();
+            let mut samples = self.pass(&fed)?.into_iter();
             for ((place, row), fed) in running.iter_mut().zip(&fed) {
                 let own: Vec<_> = samples.by_ref().take(fed.len()).collect();
                 for (index, sampled) in own.into_iter().enumerate() {
@@ -142,6 +155,10 @@ impl Engine for CpuEngine<'_> {
         }
         Ok(burst)
     }
+}
+
+fn caches_of_rows<'a>(runs: &[Run<'a>]) -> Vec<KvCache<'a>> {
+    runs.iter().flat_map(|run| (0..run.rows).map(|row| run.cache.advanced(row))).collect()
 }
 
 /// The row once it has sampled `token`.

@@ -126,6 +126,8 @@ macro_rules! families {
 
 families! {
     qwen3: "qwen3",
+    qwen35: "qwen3_5_text",
+    qwen35_beside_a_vision_tower: "qwen3_5",
     qwen2: "qwen2",
     llama_with_llama3_rope: "llama",
     smollm3: "smollm3",

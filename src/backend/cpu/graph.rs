@@ -164,7 +164,8 @@ impl<F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Sync> CustomOp2 f
     }
 
     fn bwd(&self, input: &Tensor, weights: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Gradients> {
-        let width = input.dim(1)?;
+        // Autograd keeps only the gradients of variables.
+        let (width, weights) = (input.dim(1)?, &Var::from_tensor(weights)?.into_inner());
         let differentiate = |piece: &Piece| -> Result<(Tensor, Option<Tensor>)> {
             let input = with_values(input, |whole| piece.input(whole, width))??;
             let output = (self.function)(piece.rows.clone(), &input, weights)?;

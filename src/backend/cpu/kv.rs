@@ -7,13 +7,18 @@ pub struct Pages {
     heads: Heads,
     layers: usize,
     format: KvFormat,
-    /// Each is `[layer][token][keys, then values]`, and is allocated when it is first written.
+    /// Each is `[attention layer][token][keys, then values]`, and is allocated when it is first written.
     pages: Vec<Vec<f32>>,
 }
 
 impl Pages {
     pub fn new(setup: &Setup) -> Self {
-        Self { heads: setup.config.heads(), layers: setup.config.layers.len(), format: setup.kv, pages: Vec::new() }
+        Self {
+            heads: setup.config.heads(),
+            layers: setup.config.attention_layers(),
+            format: setup.kv,
+            pages: Vec::new(),
+        }
     }
 
     /// Brings a row of queries, keys and values into the form that the cache holds and is searched with.
@@ -25,7 +30,7 @@ impl Pages {
         let keys = &mut kv[..self.heads.kv_width()];
         // Both steps spread the keys' outlier channels, and leave every product of a query and a key as it was.
         if let Some(weights) = qk_norm {
-            let scales = balancing_scales(weights);
+            let scales = balancing_scales(weights, self.heads);
             queries.iter_mut().zip(scales.iter().cycle()).for_each(|(query, scale)| *query *= scale);
             keys.iter_mut().zip(scales.iter().cycle()).for_each(|(key, scale)| *key /= scale);
         }
@@ -83,11 +88,16 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
     sums.iter().sum()
 }
 
-/// One scale for each RoPE pair, from the weights of the query norm and the key norm, which stand side by side.
-fn balancing_scales(qk_norm: &[f32]) -> Vec<f32> {
-    let pairs = qk_norm.len() / 4;
-    let size = |first: usize| qk_norm[first].abs().max(qk_norm[first + pairs].abs()).max(1e-6);
-    (0..pairs).map(|pair| (size(2 * pairs + pair) / size(pair)).sqrt().clamp(1.0 / 64.0, 64.0)).collect()
+/// One scale for each of a head's channels, from the weights of the query norm and the key norm, which stand side by
+/// side. The two channels that RoPE mixes get the same.
+fn balancing_scales(qk_norm: &[f32], heads: Heads) -> Vec<f32> {
+    let (queries, keys) = qk_norm.split_at(heads.dim);
+    let scale = |channel: usize| {
+        let partner = if channel < heads.rotary_dim { channel ^ (heads.rotary_dim / 2) } else { channel };
+        let size = |weights: &[f32]| weights[channel].abs().max(weights[partner].abs()).max(1e-6);
+        (size(keys) / size(queries)).sqrt().clamp(1.0 / 64.0, 64.0)
+    };
+    (0..heads.dim).map(scale).collect()
 }
 
 /// The orthonormal Walsh-Hadamard transform.

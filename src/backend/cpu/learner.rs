@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
 use rayon::prelude::*;
 
-use super::attention::Context;
+use super::context::Context;
 use super::graph::{backward_from, gradient_of, with_values};
 use super::network::Network;
 use super::parameters::Parameter;

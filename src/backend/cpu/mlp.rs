@@ -25,7 +25,7 @@ impl Mlp {
     }
 
     pub fn forward(&self, stream: &Tensor) -> Result<Tensor> {
-        let gate_up = linear(&norm(stream, &self.norm.variable, self.eps)?, &self.gate_up.variable)?;
+        let gate_up = linear(&norm(stream, &self.norm.values()?, self.eps)?, &self.gate_up.variable)?;
         let activated = piecewise(&gate_up, None, &row_pieces(&gate_up)?, |_, rows, _| candle_nn::ops::swiglu(rows))?;
         linear(&activated, &self.down.variable)
     }

@@ -1,6 +1,8 @@
 //! The CPU back end: candle with autograd, in f32. It runs anywhere, and the CUDA back end is tested against it.
 
 mod attention;
+mod context;
+mod delta_net;
 mod engine;
 #[cfg(test)]
 mod family_tests;
@@ -11,6 +13,7 @@ mod mlp;
 mod network;
 mod parameters;
 mod plan;
+mod slots;
 mod softmax;
 mod state;
 #[cfg(test)]

@@ -2,7 +2,9 @@
 
 use candle_core::{Device, Result, Tensor};
 
-use super::attention::{Attention, Context};
+use super::attention::Attention;
+use super::context::Context;
+use super::delta_net::DeltaNet;
 use super::graph::{linear, norm};
 use super::mlp::Mlp;
 use super::parameters::{Loader, Parameter};
@@ -27,6 +29,7 @@ pub struct Layer {
 #[derive(Clone)]
 pub enum Mixer {
     Attention(Attention),
+    DeltaNet(DeltaNet),
 }
 
 #[derive(Clone)]
@@ -46,7 +49,7 @@ impl Network {
                 model::Mixer::Attention(spec) => {
                     Mixer::Attention(Attention::new(&loader, index, spec, config.norm_eps)?)
                 }
-                model::Mixer::DeltaNet(_) => anyhow::bail!("Qwen3.5 is not supported on the CPU"),
+                model::Mixer::DeltaNet(spec) => Mixer::DeltaNet(DeltaNet::new(&loader, index, spec, config.norm_eps)?),
             };
             let mlp = Mlp::new(&loader, index, config.norm_eps)?;
             layers.push(Layer { mixer, mlp, residual_multiplier: config.multipliers.residual.into() });
@@ -68,6 +71,7 @@ impl Layer {
     pub fn parameters(&self) -> Vec<&Parameter> {
         let of_mixer = match &self.mixer {
             Mixer::Attention(attention) => attention.parameters(),
+            Mixer::DeltaNet(delta_net) => delta_net.parameters(),
         };
         [of_mixer, self.mlp.parameters()].concat()
     }
@@ -76,6 +80,7 @@ impl Layer {
     pub fn forward(&self, stream: &Tensor, context: &Context) -> Result<Tensor> {
         let mixed = match &self.mixer {
             Mixer::Attention(attention) => attention.forward(stream, context)?,
+            Mixer::DeltaNet(delta_net) => delta_net.forward(stream, context)?,
         };
         self.finish(stream, &mixed)
     }
@@ -93,6 +98,6 @@ impl Head {
     }
 
     pub fn logits(&self, stream: &Tensor) -> Result<Tensor> {
-        linear(&(norm(stream, &self.norm.variable, self.eps)? / self.logits_divisor)?, &self.matrix.variable)
+        linear(&(norm(stream, &self.norm.values()?, self.eps)? / self.logits_divisor)?, &self.matrix.variable)
     }
 }

@@ -12,6 +12,13 @@ pub struct Parameter {
     pub specs: Vec<TensorSpec>,
 }
 
+impl Parameter {
+    /// What the model computes with.
+    pub fn values(&self) -> candle_core::Result<Tensor> {
+        if self.specs[0].zero_centered { &self.variable + 1.0 } else { Ok(self.variable.clone()) }
+    }
+}
+
 pub struct Loader<'a> {
     pub layout: Layout,
     pub weights: &'a dyn WeightSource,

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::has_own_learner;
 use super::learner::HEAD_CHUNK_LOGITS;
 use crate::backend::{DoesNotFit, MemoryPlan, PAGE_TOKENS, Planned, Setup, Workload};
-use crate::model::Layout;
+use crate::model::{DeltaNetSpec, LayerSpec, Layout};
 
 const GIB: f64 = (1 << 30) as f64;
 /// More memory than this for KV pages or activations gains a CPU little speed. A fixed amount also gives every
@@ -19,6 +19,7 @@ pub const APPEND_TOKENS: usize = 1024;
 struct Costs {
     fixed: usize,
     kv_token: usize,
+    state_slot: usize,
     kept_row: usize,
     recomputed_row: usize,
 }
@@ -40,21 +41,32 @@ impl Costs {
                 networks * model + state + 3 * (head + logits)
             }
         };
-        let layer = 7 * config.hidden + 3 * config.heads().qkv_width() + 3 * config.intermediate();
+        let mixer = config.heads().projected_width().max(config.delta_net().map_or(0, DeltaNetSpec::projected_width));
+        let layer = 7 * config.hidden + 3 * mixer + 3 * config.intermediate();
+        let recurrent = config.layers.iter().filter_map(LayerSpec::delta_net);
         let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };
         Self {
             // The mapped weight files, and what the allocator holds back, come to about one more model.
             fixed: 4 * (fixed + model) + setup.of_teacher().map_or(0, |teacher| Self::new(&teacher).fixed),
-            kv_token: 4 * 2 * config.layers.len() * config.heads().kv_width(),
+            kv_token: 4 * 2 * config.attention_layers() * config.heads().kv_width(),
+            state_slot: 4 * recurrent.map(|spec| spec.state_elements() + spec.window_elements()).sum::<usize>(),
             kept_row: row_bytes(config.layers.len() * layer + config.vocab),
             recomputed_row: row_bytes(config.layers.len() * config.hidden),
         }
     }
 
-    /// KV pages and activations take turns.
+    fn state_slots(&self, workload: Workload, kv_tokens: usize) -> usize {
+        if self.state_slot == 0 { 0 } else { workload.state_slots(kv_tokens) }
+    }
+
+    fn caches(&self, kv_tokens: usize, state_slots: usize) -> usize {
+        kv_tokens.saturating_mul(self.kv_token).saturating_add(state_slots * self.state_slot)
+    }
+
+    /// The engine's caches and the learner's activations take turns.
     fn total(&self, plan: MemoryPlan) -> usize {
         let row = if plan.recompute { self.recomputed_row } else { self.kept_row };
-        let working = plan.kv_tokens.saturating_mul(self.kv_token).max(plan.micro_batch_tokens.saturating_mul(row));
+        let working = self.caches(plan.kv_tokens, plan.state_slots).max(plan.micro_batch_tokens.saturating_mul(row));
         self.fixed.saturating_add(working)
     }
 }
@@ -81,11 +93,16 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
         let fitting_rows = (working / costs.kept_row.max(1)).min(MICRO_BATCH_TOKENS);
         let micro_batch_tokens = asked_rows.unwrap_or(fitting_rows.max(least_rows));
         let all_answers = prompts * (paged(prefix) + answers_per_prompt * paged(max_tokens));
-        let fitting_kv = (working / costs.kv_token / PAGE_TOKENS * PAGE_TOKENS).min(all_answers);
+        let mut fitting_kv = (working / costs.kv_token / PAGE_TOKENS * PAGE_TOKENS).min(all_answers);
+        while fitting_kv > least_kv && costs.caches(fitting_kv, costs.state_slots(setup.workload, fitting_kv)) > working
+        {
+            fitting_kv -= PAGE_TOKENS;
+        }
         let kv_tokens = asked_kv.unwrap_or(fitting_kv.max(least_kv));
         MemoryPlan {
             micro_batch_tokens,
             kv_tokens,
+            state_slots: costs.state_slots(setup.workload, kv_tokens),
             recompute: micro_batch_tokens.saturating_mul(costs.kept_row) > working,
             ..MemoryPlan::default()
         }

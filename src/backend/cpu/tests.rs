@@ -90,6 +90,10 @@ impl Fixture {
     }
 }
 
+fn models() -> impl Iterator<Item = TinyModel> {
+    TinyModel::families().into_iter().chain([TinyModel::qwen35()])
+}
+
 fn tokens(seed: u64, count: u64) -> Vec<u32> {
     (0..count).map(|index| (random::draw(seed, index) % 128) as u32).collect()
 }
@@ -152,8 +156,8 @@ fn gap(backend: &mut dyn Backend, temperature: f32) -> f32 {
 
 #[test]
 fn engine_and_learner_agree_at_any_temperature_and_after_an_update() {
-    for (tiny, temperature) in TinyModel::families().iter().zip([0.6, 1.3, 0.0]) {
-        let fixture = Fixture::new(tiny);
+    for (tiny, temperature) in models().zip([0.6, 1.3, 0.0, 1.0]) {
+        let fixture = Fixture::new(&tiny);
         let backend = &mut *fixture.load();
         let before = roll_out(backend, temperature);
         assert!(gap(backend, temperature) < 2e-5);
@@ -165,7 +169,7 @@ fn engine_and_learner_agree_at_any_temperature_and_after_an_update() {
 
 #[test]
 fn appended_and_sampled_tokens_can_alternate() {
-    for tiny in TinyModel::families() {
+    for tiny in models() {
         let mut fixture = Fixture::new(&tiny);
         fixture.setup.workload = contract::WORKLOAD;
         let backend = &mut *fixture.load();
@@ -173,6 +177,48 @@ fn appended_and_sampled_tokens_can_alternate() {
         let (engine, learner) = (conversations.logprobs(), conversations.score(backend));
         assert_eq!(engine.len(), learner.len());
         assert!(engine.iter().zip(learner).all(|(engine, learner)| (engine - learner).abs() < 1e-4));
+    }
+}
+
+#[test]
+fn changing_one_packed_answer_changes_no_other() {
+    let backend = &mut *Fixture::new(&TinyModel::qwen35()).load();
+    let mut score = |changed: Option<usize>| {
+        let answers =
+            [0, 1, 2, 3].map(|index| Sequence::of(&tokens(index as u64 + 9 * u64::from(changed == Some(index)), 35)));
+        let batch = Packed::new(&[
+            SharedPrompt { prompt: &tokens(5, 34), sequences: answers[..3].iter().collect() },
+            SharedPrompt { prompt: &tokens(6, 2), sequences: vec![&answers[3]] },
+        ]);
+        backend.learner().unwrap().score(Scorer::Policy, &batch, 1.0).unwrap().logprobs
+    };
+    let before = score(None);
+    for changed in 0..4 {
+        for (index, (before, after)) in before.chunks(35).zip(score(Some(changed)).chunks(35)).enumerate() {
+            assert_eq!(before != after, index == changed, "answer {index}, when {changed} changes");
+        }
+    }
+}
+
+#[test]
+fn neither_drafts_nor_few_slots_change_what_a_recurrent_model_samples() {
+    let mut fixture = Fixture::new(&TinyModel::qwen35());
+    let mut run = |draft, state_slots| {
+        fixture.setup.draft = draft;
+        let plan = MemoryPlan { state_slots, ..Cpu.plan(&fixture.setup).unwrap().plan };
+        let backend = &mut *Cpu.load(&fixture.setup, plan, &fixture.model).unwrap();
+        let prompt = tokens(1, 6).repeat(4);
+        let requests = [Request { prompt: &prompt, seeds: vec![0, 1, 2], scripts: None }];
+        let options = Options { max_tokens: 40, sampling: Sampling::at(0.2), stop_ids: &[], stop_text: None };
+        rollout::generate(&mut *backend.engine(), &requests, &options, &mut |_| Ok(())).unwrap()
+    };
+    let (plain, drafted, cramped) = (run(0, 4), run(3, 4), run(0, 2));
+    assert!(drafted.decoding.accepted_drafts > 0 && cramped.decoding.queued && !plain.decoding.queued);
+    for other in [drafted, cramped] {
+        for (plain, other) in plain.groups[0].iter().zip(&other.groups[0]) {
+            assert_eq!(plain.sequence.tokens, other.sequence.tokens);
+            assert!(plain.sequence.logprobs.iter().zip(&other.sequence.logprobs).all(|(a, b)| (a - b).abs() < 1e-3));
+        }
     }
 }
 
@@ -201,7 +247,9 @@ fn every_tensors_gradient_matches_finite_differences() {
     let untied = TinyModel::llama().with("num_hidden_layers", 1).with("tie_word_embeddings", false);
     let grouped = TinyModel::qwen2().with("head_dim", 64).with("num_attention_heads", 4).with("num_key_value_heads", 2);
     let qwen3 = TinyModel::qwen3().with("num_hidden_layers", 1);
-    for (tiny, lora) in [(&qwen3, None), (&grouped, None), (&untied, None), (&untied, Some(LORA))] {
+    let qwen35 = TinyModel::qwen35();
+    let full = [&qwen3, &grouped, &untied, &qwen35].map(|tiny| (tiny, None));
+    for (tiny, lora) in full.into_iter().chain([(&untied, Some(LORA)), (&qwen35, Some(LORA))]) {
         let fixture = Fixture::new(tiny).with(Format::Native, Training { lora, ..Training::default() });
         let backend = &mut *fixture.load();
         let weights = fixture.disturb(backend);
@@ -301,8 +349,10 @@ impl WeightSource for KeyOutliers<'_> {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
         let mut values = self.0.tensor(spec)?.to_f32();
         for (_, factor) in [("k_norm", 50.0), ("q_norm", 0.02)].iter().filter(|(name, _)| spec.name.contains(name)) {
-            values[5] *= factor;
-            values[5 + 64] *= factor;
+            let centre = f32::from(spec.zero_centered);
+            for channel in [5, 5 + self.0.config.heads().rotary_dim / 2] {
+                values[channel] = (values[channel] + centre) * factor - centre;
+            }
         }
         Ok(Stored { dtype: StoredType::F32, bytes: bytemuck::pod_collect_to_vec(&values).into() })
     }
@@ -310,7 +360,7 @@ impl WeightSource for KeyOutliers<'_> {
 
 #[test]
 fn an_int8_cache_costs_little_even_with_outlier_keys() {
-    for tiny in TinyModel::families() {
+    for tiny in models() {
         let mut fixture = Fixture::new(&tiny);
         fixture.setup.kv = KvFormat::Int8;
         let plan = Cpu.plan(&fixture.setup).unwrap().plan;
@@ -367,4 +417,18 @@ fn the_plan_fits_the_limit_or_says_why_not() {
     assert_eq!(on_machine(&setup, 64).unwrap().plan, earlier);
     setup.memory.kv_tokens = Some(1);
     assert_eq!(on_machine(&setup, 64).unwrap().plan.kv_tokens, 208 + 1024);
+}
+
+#[test]
+fn the_plan_counts_recurrent_state() {
+    let mut setup = Fixture::new(&TinyModel::qwen2()).setup;
+    setup.config = Config::read("bench/qwen3.5-0.8b.json".as_ref()).unwrap();
+    (setup.workload.prompts, setup.workload.answers_per_prompt, setup.training) = (32, 8, None);
+    // At 20 MB a slot, 2 GiB hold a third of the answers.
+    let roomy = plan::plan(&setup, None).unwrap();
+    assert!((90..107).contains(&roomy.plan.state_slots), "{roomy:?}");
+    setup.memory.kv_tokens = Some(1);
+    let least = plan::plan(&setup, None).unwrap();
+    assert_eq!(least.plan.state_slots, 3);
+    assert!(roomy.bytes.unwrap() - least.bytes.unwrap() > 19 << 26);
 }
