@@ -23,7 +23,7 @@ struct PackedKeys {
 KERNEL(THREADS, HOPPER ? 2 : 1) attention_forward(const __grid_constant__ AttentionForwardParams p) {
     const AttentionTile tile = p.tiles[blockIdx.y];
     const int head = own_query_head();
-    copy_head<WARPGROUP_THREADS>(own_queries(), p.qkv + head * HEAD_DIM, QKV_WIDTH, tile.start(), tile.rows());
+    copy_head<WARPGROUP_THREADS>(own_queries(), p.qkv + head_start(head), QKV_WIDTH, tile.start(), tile.rows());
     FlashForward flash;
     flash.attend(PackedKeys{p.qkv, tile, head});
     UNROLL for (int lower = 0; lower < 2; ++lower) {
@@ -31,5 +31,5 @@ KERNEL(THREADS, HOPPER ? 2 : 1) attention_forward(const __grid_constant__ Attent
         if (threadIdx.x % 4 == 0 && row < tile.rows())
             p.lse[(u64)head * p.rows + tile.start() + row] = flash.row_max[lower] + log2f(flash.row_sum[lower]);
     }
-    flash.write(p.out, tile);
+    flash.write(p.out, p.qkv, tile);
 }

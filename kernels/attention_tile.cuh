@@ -50,10 +50,10 @@ struct AttentionTile {
     }
 };
 
-// Shared memory starts with two stages, which the loop's steps use in turn. Each has two tiles. The tiles that a block
-// keeps throughout come after them.
-constexpr int STAGED_TILES = 4;
-DEVICE u8* stage(int step) { return dynamic_shared() + step % 2 * 2 * TILE_BYTES; }
+// Shared memory starts with STAGED_TILES, through which a block's loop streams, and then has the tiles that the block
+// keeps throughout. Usually there are two stages of two tiles, which the steps use in turn. With WIDE_HEADS a small
+// card holds only three tiles in all, so a block waits for each copy, and leaves it to other blocks to fill that time.
+DEVICE u8* stage(int step) { return dynamic_shared() + (WIDE_HEADS ? 0 : step % 2 * 2 * TILE_BYTES); }
 DEVICE u8* kept_tile(u32 index) { return dynamic_shared() + (STAGED_TILES + index) * TILE_BYTES; }
 
 DEVICE float softmax_scale() { return rsqrtf(HEAD_DIM); }
@@ -65,7 +65,7 @@ DEVICE void copy_head(u8* tile, const half* head, int stride, int start, int row
 
 // To two tiles, one after the other.
 DEVICE void copy_keys_and_values(u8* tiles, const half* qkv, int kv_head, int start, int rows) {
-    const half* keys = qkv + Q_WIDTH + kv_head * HEAD_DIM;
+    const half* keys = qkv + KEYS_START + kv_head * HEAD_DIM;
     copy_head<THREADS>(tiles, keys, QKV_WIDTH, start, rows);
     copy_head<THREADS>(tiles + TILE_BYTES, keys + KV_WIDTH, QKV_WIDTH, start, rows);
 }

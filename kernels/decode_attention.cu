@@ -1,4 +1,4 @@
-// One decode step of paged attention, fused with bias, q/k norm, RoPE and the write of the new key and value.
+// One decode step of paged attention, fused with bias, q/k norm, RoPE, the write of the new key and value, and any gate.
 //
 // A block takes one KV head of one row, with up to 8 of its query heads. Each warp streams whole pages straight into
 // mma fragments (kv_fragments.cuh), with an online softmax of its own. The rows of a group are adjacent and run
@@ -21,9 +21,9 @@ static_assert(PARTIAL_WIDTH >= HEAD_DIM + 2 && PARTIAL_WIDTH % 4 == 0);
 using WarpPartials = float[WARPS][SLOTS][PARTIAL_WIDTH];
 using Queries = half[SLOTS][HEAD_DIM];
 
-// The queries' slots are followed by one for each new key and each new value. Without drafts one round prepares them all.
+// The queries' slots are followed by one for each new key and each new value. Often one round prepares them all.
 constexpr int ROUND_SLOTS = THREADS / HEAD_LANES;
-static_assert(DRAFTS || SLOTS + 2 <= ROUND_SLOTS);
+constexpr bool ONE_ROUND = !DRAFTS && SLOTS + 2 <= ROUND_SLOTS;
 
 // Slots past the last repeat it, as the whole warp must take part in the sums.
 DEVICE void prepare_slot(const DecodeAttentionParams& p, const Work& work, const PageRange& range, int slot,
@@ -44,7 +44,7 @@ DEVICE void prepare_slot(const DecodeAttentionParams& p, const Work& work, const
     u8* page = range.bytes(range.number(index));
 
     await_previous_kernel();
-    HeadVector vector = HeadVector::read(p.qkv + (u64)token * QKV_WIDTH + head * HEAD_DIM);
+    HeadVector vector = HeadVector::read(p.qkv + (u64)token * QKV_WIDTH + head_start(head));
     prepare_head(vector, head, weights, cos_sin, p.eps);
     if (INT8) spread_outliers(vector, head, p.norms_or_bias);
     // The split that reads a page also writes it.
@@ -61,32 +61,41 @@ DEVICE void prepare_heads(const DecodeAttentionParams& p, const Work& work, cons
     const int warps_first_slot = threadIdx.x / 32 * (32 / HEAD_LANES);
     for (int round = 0; round + warps_first_slot < SLOTS + 2 * work.fed; round += ROUND_SLOTS) {
         prepare_slot(p, work, range, round + threadIdx.x / HEAD_LANES, queries);
-        if (!DRAFTS) break;
+        if (ONE_ROUND) break;
     }
 }
 
 // A warp's online softmax over its pages. For scores, a lane's query is slot lane / 4.
 struct WarpAttention {
     // The A operand of Q K'. Eight queries fill only its upper rows, so the lower ones hold their next 16 channels,
-    // and of each product only one half is used.
+    // and of each product only one half is used. Beside a page of WIDE_HEADS there are no registers left for it, and
+    // each page reads it from shared memory again.
     u32 query[HEAD_DIM / 32][4];
+    const half* own_query;
     const float scale_log2 = LOG2_E * rsqrtf(HEAD_DIM) / (INT8 ? LARGEST_CODE : 1);
     // O' is channels by queries: acc[2 own + c] is for channel `Values::channel(own)` and slot 2 (lane % 4) + c.
     float acc[HEAD_DIM / 4] = {};
     // In powers of two. The four lanes of a query each have a part of its sum.
     float row_max = MINUS_HUGE, row_sum = 0;
 
-    DEVICE WarpAttention(const Queries& queries) {
-        const half* own = queries[min((int)threadIdx.x % 32 / 4, SLOTS - 1)];
-        UNROLL for (int pair = 0; pair < HEAD_DIM / 8; ++pair)
-            query[pair / 4][pair % 2 * 2 + pair / 2 % 2] = *(const u32*)(own + Keys::channel(pair));
+    DEVICE WarpAttention(const Queries& queries) : own_query(queries[min((int)threadIdx.x % 32 / 4, SLOTS - 1)]) {
+        if (!WIDE_HEADS) {
+            UNROLL for (int part = 0; part < HEAD_DIM / 32; ++part) load_query(part);
+        }
+    }
+
+    // A part is four pairs of channels, which lie together.
+    DEVICE void load_query(int part) {
+        const auto pairs = *(const Vector<u32, 4>*)(own_query + Keys::channel(4 * part));
+        UNROLL for (int pair = 0; pair < 4; ++pair) query[part][pair % 2 * 2 + pair / 2] = pairs.at[pair];
     }
 
     // Of the lane's four tokens. All but the page's first `visible` are masked.
-    DEVICE void score(float (&scores)[4], const Keys& keys, int visible) const {
+    DEVICE void score(float (&scores)[4], const Keys& keys, int visible) {
         // For each 8 keys, two products: the first counts in its upper rows, and the second in its lower rows.
         float products[2][8] = {};
         UNROLL for (int pair = 0; pair < HEAD_DIM / 8; pair += 2) {
+            if (WIDE_HEADS && pair % 4 == 0) load_query(pair / 4);
             UNROLL for (int j = 0; j < 2; ++j) {
                 float* product = products[j] + pair % 4 * 2;
                 mma<MMA_F16>(product, query[pair / 4], keys.operand(j, pair), keys.operand(j, pair + 1));
@@ -168,17 +177,12 @@ struct Merged {
         store<4>(partial + channel, values);
         if (channel == 0) *(float2*)(partial + HEAD_DIM) = make_float2(row_max, row_sum);
     }
-
-    DEVICE void write_output(half* to) {
-        const float factor = __fdividef(INT8 ? 1.0f / LARGEST_CODE : 1.0f, row_sum);
-        UNROLL for (int i = 0; i < 4; ++i) values[i] *= factor;
-        store<4>(to, values);
-    }
 };
 
 // Where the results of a block's heads go.
 struct Destination {
     half* out;
+    const float* gates;
     float* workspace;
     int max_splits;
     int elements;  // channels in all of the block's live slots
@@ -187,11 +191,23 @@ struct Destination {
         const u64 first_head = (u64)work.first_member * HEADS + work.first_head;
         max_splits = work.max_splits;
         out = p.out + first_head * HEAD_DIM;
+        gates = p.qkv + (u64)work.first_member * QKV_WIDTH + gate_start(work.first_head);
         workspace = p.workspace + first_head * max_splits * PARTIAL_WIDTH;
         elements = work.members * work.heads * HEAD_DIM;
     }
 
     DEVICE float* partial(int head, int split) const { return workspace + (head * max_splits + split) * PARTIAL_WIDTH; }
+
+    DEVICE void write_output(Merged merged, int head, int channel) const {
+        const float factor = __fdividef(INT8 ? 1.0f / LARGEST_CODE : 1.0f, merged.row_sum);
+        UNROLL for (int i = 0; i < 4; ++i) merged.values[i] *= factor;
+        if (GATED) {
+            float gate[4];
+            load<4>(gate, gates + head / HEADS * QKV_WIDTH + head_start(head % HEADS) + channel);
+            UNROLL for (int i = 0; i < 4; ++i) merged.values[i] *= sigmoid(gate[i]);
+        }
+        store<4>(out + head * HEAD_DIM + channel, merged.values);
+    }
 };
 
 // Stage 3: to the output if the block is the only split, and otherwise to the workspace.
@@ -203,7 +219,7 @@ DEVICE void merge_warps(const Work& work, const Destination& to, const WarpParti
             const float* partial = partials[warp][slot];
             merged.add(*(const float4*)(partial + channel), *(const float2*)(partial + HEAD_DIM));
         }
-        if (work.splits == 1) merged.write_output(to.out + head * HEAD_DIM + channel);
+        if (work.splits == 1) to.write_output(merged, head, channel);
         else merged.write_partial(to.partial(head, work.split), channel);
     }
 }
@@ -225,7 +241,7 @@ DEVICE void merge_splits(const Work& work, const Destination& to) {
             UNROLL for (int i = 0; i < RUN; ++i)
                 if (first + i < work.splits) merged.add(parts[i], statistics[i]);
         }
-        merged.write_output(to.out + head * HEAD_DIM + channel);
+        to.write_output(merged, head, channel);
     }
 }
 

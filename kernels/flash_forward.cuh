@@ -47,7 +47,7 @@ struct FlashForward {
             float scores[32];
             clear(scores);
             gemm_ss<HEAD_DIM>(scores, own_queries(), keys);
-            source.prefetch(step + 1);
+            if (!WIDE_HEADS) source.prefetch(step + 1);
             await_gemms(scores);
             source.mask(scores, step);
             softmax(scores);
@@ -56,12 +56,28 @@ struct FlashForward {
             fence_registers(acc);
             gemm_rs<HEAD_DIM, true>(acc, probabilities, values);
             await_gemms(acc);
+            if (WIDE_HEADS) {
+                __syncthreads();  // every warp is done with the only stage
+                source.prefetch(step + 1);
+            }
         }
         UNROLL for (int lower = 0; lower < 2; ++lower) row_sum[lower] = warp_sum<4>(row_sum[lower]);
     }
 
+    // Rows past the tile's end take its last row's gate.
+    DEVICE void apply_gate(const half* qkv, const AttentionTile& tile) {
+        UNROLL for (int i = 0; i < HEAD_DIM / 2; i += 2) {
+            const u64 row = tile.start() + min(acc_row(i), tile.rows() - 1);
+            float gate[2];
+            load<2>(gate, qkv + row * QKV_WIDTH + gate_start(own_query_head()) + acc_column(i));
+            acc[i] *= sigmoid(gate[0]);
+            acc[i + 1] *= sigmoid(gate[1]);
+        }
+    }
+
     // `out` is [rows, HEADS, HEAD_DIM].
-    DEVICE void write(half* out, const AttentionTile& tile) const {
+    DEVICE void write(half* out, const half* qkv, const AttentionTile& tile) {
+        if (GATED) apply_gate(qkv, tile);
         __syncthreads();  // the output passes through the queries' tile, which a slower warp's product may still read
         write_head(out + own_query_head() * HEAD_DIM, Q_WIDTH, tile, own_queries(), acc, 1 / row_sum[0], 1 / row_sum[1]);
     }

@@ -2,7 +2,7 @@
 // weight, in 16 bits, and the sum of squares of each SQUARES_WIDTH columns. The matrix product that reads it then
 // divides its result by the root mean square. The host defines SQUARES_WIDTH and FOLDED_SCALE.
 #pragma once
-#include "prelude.cuh"
+#include "norm_weight.cuh"
 
 struct FoldedStream {
     float* residual;  // [tokens, width]
@@ -14,7 +14,7 @@ struct FoldedStream {
     DEVICE void write(int token, int column, const float (&values)[4], const float (&norm)[4], bool valid) const {
         float scaled[4], sum = 0;
         UNROLL for (int i = 0; i < 4; ++i) {
-            scaled[i] = values[i] * norm[i] * FOLDED_SCALE;
+            scaled[i] = values[i] * norm_gain(norm[i]) * FOLDED_SCALE;
             sum += values[i] * values[i];
         }
         sum = warp_sum<SQUARES_WIDTH / 4>(sum);

@@ -1,18 +1,25 @@
-// One attention head of one token, across HEAD_LANES lanes. A lane holds 8 channels of the head's first half, and then
-// their RoPE partners in the second. Whole warps must call whatever sums over a head.
+// One attention head of one token, across HEAD_LANES lanes. RoPE turns the head's first ROTARY_DIM channels. A lane
+// holds 8 channels of their first half, and then their partners in the second. Any further runs of ROTARY_DIM channels
+// are dealt out in the same way. Whole warps must call whatever sums over a head.
 //
-//   qkv            [rows, QKV_HEADS, HEAD_DIM]; heads are numbered as there: queries, keys, values
-//   cos_sin        [positions, 2, HEAD_DIM]: for the queries and then the keys, the cosines and then the sines
+//   qkv            [rows, QKV_WIDTH], as in heads.cuh; heads are numbered as there: queries, keys, values
+//   cos_sin        [positions, 2, ROTARY_DIM]: for the queries and then the keys, the cosines and then the sines
 //   norms_or_bias  with QK_NORM [2, HEAD_DIM], the q and k norms' weights; with QKV_BIAS [QKV_HEADS, HEAD_DIM]
 #pragma once
 #include "heads.cuh"
-#include "prelude.cuh"
+#include "norm_weight.cuh"
 
-static_assert(LANE_CHANNELS == 2 * 8);
-constexpr int HEAD_LANES = HEAD_DIM / LANE_CHANNELS;
+static_assert(LANE_CHANNELS == 2 * 8 && ROTARY_DIM % LANE_CHANNELS == 0 && HEAD_DIM % ROTARY_DIM == 0);
+static_assert(!(GATED && QKV_BIAS), "a gate gets no bias");
+constexpr int HEAD_LANES = HEAD_DIM / LANE_CHANNELS, ROTARY_LANES = ROTARY_DIM / LANE_CHANNELS;
 
-// Of a lane's 8 in one side, or half, of the head.
-DEVICE int first_channel(int side) { return side * (HEAD_DIM / 2) + threadIdx.x % HEAD_LANES * 8; }
+DEVICE bool is_rotary_lane() { return threadIdx.x % HEAD_LANES < ROTARY_LANES; }
+
+// Of a lane's 8 in one side, or half, of its run.
+DEVICE int first_channel(int side) {
+    const u32 run = threadIdx.x % HEAD_LANES / ROTARY_LANES;
+    return run * ROTARY_DIM + side * (ROTARY_DIM / 2) + threadIdx.x % ROTARY_LANES * 8;
+}
 
 struct HeadVector {
     float at[LANE_CHANNELS];
@@ -47,15 +54,20 @@ struct HeadVector {
 
 DEVICE bool is_value(int head) { return head >= HEADS + KV_HEADS; }
 
-// The queries' row may be scaled otherwise than the keys'.
+// The queries' row may be scaled otherwise than the keys'. Channels that RoPE leaves alone are turned by an angle of 0.
 DEVICE HeadVector read_cos_sin(const float* cos_sin, int position, int head) {
-    return HeadVector::read(cos_sin + (2 * position + (head >= HEADS)) * HEAD_DIM);
+    if (!is_rotary_lane()) return {{1, 1, 1, 1, 1, 1, 1, 1}};
+    return HeadVector::read(cos_sin + (2 * position + (head >= HEADS)) * ROTARY_DIM);
 }
 
-// A head's norm weight or bias.
+// What a head's norm multiplies by, or its bias.
 DEVICE HeadVector head_weights(const float* norms_or_bias, int head) {
     if (!QK_NORM && !QKV_BIAS) return {};
-    return HeadVector::read(norms_or_bias + (QKV_BIAS ? head : head >= HEADS) * HEAD_DIM);
+    HeadVector weights = HeadVector::read(norms_or_bias + (QKV_BIAS ? head : head >= HEADS) * HEAD_DIM);
+    if (QK_NORM) {
+        UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) weights.at[i] = norm_gain(weights.at[i]);
+    }
+    return weights;
 }
 
 // From a projection's output to what attention reads: bias, norm and RoPE.

@@ -29,15 +29,21 @@ DEVICE int scale_offset(int token, bool value) {
     return SCALES_AT + 4 * (value * PAGE_TOKENS + token % 8 / 2 * 4 + token / 8 * 2 + token % 2);
 }
 
-// Moves each RoPE pair's magnitude between the q and k norms' weights until they are equal, as SmoothQuant does.
+// What makes the q and k norms' weights equal, for a channel in which they have these magnitudes.
+DEVICE float balancing_scale(int head, float query, float key) {
+    const float q = fmaxf(query, 1e-6f), k = fmaxf(key, 1e-6f);
+    return fminf(fmaxf((head < HEADS ? k : q) * rsqrtf(q * k), 1.0f / 64), 64.0f);
+}
+
+// Moves each channel's magnitude between queries and keys, as SmoothQuant does. A pair that RoPE mixes has one scale.
 DEVICE void balance_norm_weights(HeadVector& vector, int head, const float* norms) {
     const HeadVector query = head_weights(norms, 0), key = head_weights(norms, HEADS);
-    UNROLL for (int i = 0; i < 8; ++i) {
-        const float q = fmaxf(fmaxf(fabsf(query.at[i]), fabsf(query.at[i + 8])), 1e-6f);
-        const float k = fmaxf(fmaxf(fabsf(key.at[i]), fabsf(key.at[i + 8])), 1e-6f);
-        const float scale = fminf(fmaxf((head < HEADS ? k : q) * rsqrtf(q * k), 1.0f / 64), 64.0f);
-        vector.at[i] *= scale;
-        vector.at[i + 8] *= scale;
+    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) {
+        auto magnitude = [i](const HeadVector& weights) {
+            const float of_pair = fmaxf(fabsf(weights.at[i % 8]), fabsf(weights.at[i % 8 + 8]));
+            return is_rotary_lane() ? of_pair : fabsf(weights.at[i]);
+        };
+        vector.at[i] *= balancing_scale(head, magnitude(query), magnitude(key));
     }
 }
 

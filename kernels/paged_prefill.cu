@@ -84,7 +84,7 @@ struct PagedKeys {
 // The queries must take the same change as int8's keys did. Rows past the tile's end repeat its last.
 DEVICE void copy_spread_queries(u8* queries, const PagedPrefillParams& p, const PagedTile& tile, int head) {
     for (int row = threadIdx.x % WARPGROUP_THREADS / HEAD_LANES; row < TILE; row += WARPGROUP_THREADS / HEAD_LANES) {
-        const u64 at = (u64)(tile.start + min(row, tile.rows - 1)) * QKV_WIDTH + head * HEAD_DIM;
+        const u64 at = (u64)(tile.start + min(row, tile.rows - 1)) * QKV_WIDTH + head_start(head);
         HeadVector vector = HeadVector::read(p.qkv + at);
         spread_outliers(vector, head, p.norms_or_bias);
         UNROLL for (int side = 0; side < 2; ++side)
@@ -96,8 +96,8 @@ KERNEL(THREADS) paged_prefill(const __grid_constant__ PagedPrefillParams p) {
     const PagedTile tile = p.tiles[blockIdx.y];
     const int head = own_query_head();
     if (INT8) copy_spread_queries(own_queries(), p, tile, head);
-    else copy_head<WARPGROUP_THREADS>(own_queries(), p.qkv + head * HEAD_DIM, QKV_WIDTH, tile.start, tile.rows);
+    else copy_head<WARPGROUP_THREADS>(own_queries(), p.qkv + head_start(head), QKV_WIDTH, tile.start, tile.rows);
     FlashForward flash;
     flash.attend(PagedKeys{p, tile, head / GROUP_HEADS});
-    flash.write(p.out, AttentionTile{tile.start, tile.rows});
+    flash.write(p.out, p.qkv, AttentionTile{tile.start, tile.rows});
 }

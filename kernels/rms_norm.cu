@@ -1,5 +1,5 @@
 // The learner's RMSNorm and its backward pass. A block takes whole rows, and a thread PER_THREAD columns.
-#include "prelude.cuh"
+#include "norm_weight.cuh"
 
 static_assert(PER_THREAD * THREADS >= HIDDEN);
 
@@ -28,7 +28,7 @@ KERNEL(THREADS) rms_norm(const RmsNormParams p) {
         load<PER_THREAD>(weight, p.weight + first_column());
     }
     const float inv_rms = rsqrtf(mean_product(x, x) + p.eps);
-    UNROLL for (int i = 0; i < PER_THREAD; ++i) x[i] *= inv_rms * weight[i];
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) x[i] *= inv_rms * norm_gain(weight[i]);
     if (has_columns()) store<PER_THREAD>(p.out + at, x);
 }
 
@@ -59,7 +59,7 @@ KERNEL(THREADS) rms_norm_backward(const RmsNormBackwardParams p) {
         UNROLL for (int i = 0; i < PER_THREAD; ++i) {
             n[i] *= inv_rms;
             d_weight[i] += g[i] * n[i];
-            g[i] *= weight[i];
+            g[i] *= norm_gain(weight[i]);
         }
         const float mean_gn = mean_product(g, n);
         UNROLL for (int i = 0; i < PER_THREAD; ++i) d_x[i] += inv_rms * (g[i] - mean_gn * n[i]);

@@ -1,5 +1,5 @@
 // Bias, q/k norm and RoPE over packed rows, and their backward pass. A block takes whole rows, and a thread a part of
-// one head; head_vector.cuh has the layouts.
+// one head; head_vector.cuh has the layouts. Output gates and their gradients pass unchanged.
 #include "head_vector.cuh"
 
 static_assert(THREADS >= QKV_HEADS * HEAD_LANES);
@@ -23,11 +23,12 @@ using RopeF32Params = RopeParams<float>;
 template <typename T>
 DEVICE void prepare_row(const RopeParams<T>& p) {
     const int head = own_head();
-    const u64 at = (u64)blockIdx.x * QKV_WIDTH + head * HEAD_DIM;
+    const u64 at = (u64)blockIdx.x * QKV_WIDTH + head_start(head);
     HeadVector vector = HeadVector::read(p.projected + at);
     const HeadVector cos_sin = read_cos_sin(p.cos_sin, p.positions[blockIdx.x], head);
     prepare_head(vector, head, head_weights(p.norms_or_bias, head), cos_sin, p.eps);
     if (has_head()) vector.write(p.out + at);
+    if (GATED && head < HEADS) HeadVector::read(p.projected + at + HEAD_DIM).write(p.out + at + HEAD_DIM);
 }
 
 KERNEL(THREADS) rope_half(const RopeHalfParams p) { prepare_row(p); }
@@ -75,7 +76,7 @@ KERNEL(THREADS) rope_backward(const RopeBackwardParams p) {
     const HeadVector weights = head_weights(p.norms_or_bias, head);
     HeadVector d_weights = {};
     for (int row = blockIdx.x; row < p.rows; row += gridDim.x) {
-        const u64 at = (u64)row * QKV_WIDTH + head * HEAD_DIM;
+        const u64 at = (u64)row * QKV_WIDTH + head_start(head);
         // A value's gradient passes unchanged, and only a bias needs it.
         const bool is_rotated = has_head() && !is_value(head);
         HeadVector gradient = {}, input = {};

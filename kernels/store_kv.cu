@@ -13,7 +13,7 @@ struct StoreKvParams {
 KERNEL(THREADS) store_kv(const StoreKvParams p) {
     // Counts the keys' heads, and then the values'.
     const int index = threadIdx.x / HEAD_LANES, head = min(HEADS + index, QKV_HEADS - 1);
-    HeadVector vector = HeadVector::read(p.qkv + (u64)blockIdx.x * QKV_WIDTH + head * HEAD_DIM);
+    HeadVector vector = HeadVector::read(p.qkv + (u64)blockIdx.x * QKV_WIDTH + head_start(head));
     if (INT8) spread_outliers(vector, head, p.norms_or_bias);
     const u32 slot = p.slots[blockIdx.x];
     u8* page = page_head(p.pages, slot / PAGE_TOKENS, index % KV_HEADS);

@@ -69,8 +69,15 @@ DEVICE void gemm_rs(float (&acc)[N / 2], u32 (&a)[K_STEPS][4], const u8* b) {
 #if HOPPER
     fence_operand(a);
     wgmma_fence();
-    UNROLL for (int k = 0; k < K_STEPS; ++k)
-        wgmma<N, TRANSPOSED>(acc, a[k], smem_descriptor(b) + (TRANSPOSED ? k * SLAB_ROW_BYTES : k_step_offset<N>(k)));
+    // More than two slabs of columns are taken two at a time.
+    constexpr int PART = N < 2 * SLAB_WIDTH ? N : 2 * SLAB_WIDTH;
+    static_assert(TRANSPOSED || PART == N);
+    UNROLL for (int column = 0; column < N; column += PART) {
+        auto& part = *(float (*)[PART / 2])(acc + column / 2);
+        const u64 slabs = smem_descriptor(b + column / SLAB_WIDTH * 64 * SLAB_ROW_BYTES);
+        UNROLL for (int k = 0; k < K_STEPS; ++k)
+            wgmma<PART, TRANSPOSED>(part, a[k], slabs + (TRANSPOSED ? k * SLAB_ROW_BYTES : k_step_offset<N>(k)));
+    }
     wgmma_commit();
 #else
     const int lane = threadIdx.x % 32;
@@ -97,7 +104,9 @@ DEVICE void gemm_ss(float (&acc)[32], const u8* a, const u8* b) {
         wgmma_shared(acc, smem_descriptor(a) + k_step_offset<64>(k), smem_descriptor(b) + k_step_offset<64>(k));
     wgmma_commit();
 #else
-    UNROLL for (int slab = 0; slab < WIDTH / SLAB_WIDTH; ++slab) {
+    // Unrolled over more than two slabs, the addresses spill.
+#pragma unroll 2
+    for (int slab = 0; slab < WIDTH / SLAB_WIDTH; ++slab) {
         u32 fragments[4][4];
         UNROLL for (int k = 0; k < 4; ++k) load_fragment<64>(fragments[k], a, threadIdx.x / 32 % 4 * 16, 4 * slab + k);
         gemm_rs<64, false>(acc, fragments, b + slab * 64 * SLAB_ROW_BYTES);

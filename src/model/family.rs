@@ -156,7 +156,16 @@ fn parse_heads(file: &JsonFile, hidden: usize, defaults: &Defaults) -> Result<He
     if !sizes.contains(&dim) {
         return Err(file.refuse("head_dim", &format!("heads of size {dim} are not supported, only {named}")));
     }
-    Ok(Heads { query, kv, dim, rotary_dim: dim, gated: false, qk_norm: false, qkv_bias: false })
+    Ok(Heads {
+        query,
+        kv,
+        dim,
+        rotary_dim: dim,
+        gated: false,
+        qk_norm: false,
+        zero_centered_norms: false,
+        qkv_bias: false,
+    })
 }
 
 fn size(file: &JsonFile, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
@@ -184,8 +193,8 @@ fn add_gates_and_partial_rope(file: &JsonFile, config: &mut Config) -> Result<()
         let reason = format!("RoPE must turn a power of two of a head's {} channels, and at least 16", heads.dim);
         return Err(file.refuse(&key, &reason));
     }
-    attention_specs(config)
-        .for_each(|attention| attention.heads = Heads { rotary_dim, gated: true, qk_norm: true, ..heads });
+    let heads = Heads { rotary_dim, gated: true, qk_norm: true, zero_centered_norms: true, ..heads };
+    attention_specs(config).for_each(|attention| attention.heads = heads);
     Ok(())
 }
 

@@ -33,6 +33,8 @@ pub struct Heads {
     pub gated: bool,
     /// Each head's queries and keys pass through an RMSNorm.
     pub qk_norm: bool,
+    /// `Config::zero_centered_norms`, for those two.
+    pub zero_centered_norms: bool,
     pub qkv_bias: bool,
 }
 
@@ -86,17 +88,13 @@ impl Heads {
         self.kv * self.dim
     }
 
+    /// The rows of `Param::Qkv`, with any gates.
     pub fn qkv_width(self) -> usize {
-        self.q_width() + 2 * self.kv_width()
+        self.q_width() + self.gate_width() + 2 * self.kv_width()
     }
 
     pub fn gate_width(self) -> usize {
         if self.gated { self.q_width() } else { 0 }
-    }
-
-    /// The rows of `Param::Qkv`.
-    pub fn projected_width(self) -> usize {
-        self.qkv_width() + self.gate_width()
     }
 
     fn tensors(self, hidden: usize) -> Tensors {

@@ -41,7 +41,7 @@ impl Costs {
                 networks * model + state + 3 * (head + logits)
             }
         };
-        let mixer = config.heads().projected_width().max(config.delta_net().map_or(0, DeltaNetSpec::projected_width));
+        let mixer = config.heads().qkv_width().max(config.delta_net().map_or(0, DeltaNetSpec::projected_width));
         let layer = 7 * config.hidden + 3 * mixer + 3 * config.intermediate();
         let recurrent = config.layers.iter().filter_map(LayerSpec::delta_net);
         let row_bytes = |floats: usize| if setup.training.is_some() { 4 * (floats + 3 * layer) } else { 0 };

@@ -142,7 +142,8 @@ impl KernelBench {
         let bench = self.workbench()?;
         let (gpu, config) = (&bench.gpu, &self.config);
         let max_batch = batches.iter().copied().max().unwrap_or(1);
-        let matmul = Matmul::new(&self.compiler, config.norm_eps, config.multipliers.residual, 0);
+        let matmul =
+            Matmul::new(&self.compiler, config.norm_eps, config.zero_centered_norms, config.multipliers.residual, 0);
         let layout = Layout::model(config);
         let projections = layout.parameters().filter(|parameter| parameter.role() == Role::Projection);
         let parameters = projections.chain(layout.parameter(config.head()));
@@ -203,7 +204,7 @@ impl KernelBench {
         let spec = config.layers.iter().find_map(LayerSpec::attention).context("the model has no attention")?;
         let (heads, layers) = (spec.heads, config.attention_layers());
         let attention = DecodeAttention::new(&self.compiler, heads, config.norm_eps, kv, 0, 0);
-        let cos_sin = spec.rotary.cos_sin(heads.dim, 0..(PREFIX_PAGES + OWN_PAGES) * PAGE_TOKENS);
+        let cos_sin = spec.rotary.cos_sin(heads.rotary_dim, 0..(PREFIX_PAGES + OWN_PAGES) * PAGE_TOKENS);
         let time = |&rows: &usize| {
             let bench = self.workbench()?;
             let (batch, pages) = decode_batch(&bench, rows)?;

@@ -202,7 +202,7 @@ fn refusal(setup: &Setup, room: Room, options: &[Placed], candidates: &[MemoryPl
 }
 
 pub fn check_shape(config: &Config) -> Result<()> {
-    if config.zero_centered_norms || config.delta_net().is_some() {
+    if config.delta_net().is_some() {
         return Err(bad_input!("Qwen3.5 is not supported on a GPU"));
     }
     let intermediates = config.layers.iter().map(|layer| ("intermediate_size", layer.mlp.intermediate, 1 << 20));

@@ -66,9 +66,9 @@ impl Transfer {
 
     pub fn load(&self, gpu: &Gpu, network: &Network, source: &dyn WeightSource) -> Result<()> {
         let Network { config, weights, .. } = network;
-        let head_dim = config.heads().dim;
+        let rotary_dim = config.heads().rotary_dim;
         for &(rotary, table) in &weights.cos_sin {
-            gpu.upload(&rotary.cos_sin(head_dim, 0..table.len() / Rotary::width(head_dim)), table)?;
+            gpu.upload(&rotary.cos_sin(rotary_dim, 0..table.len() / Rotary::width(rotary_dim)), table)?;
         }
         for parameter in Layout::model(config).parameters() {
             if parameter.role() == Role::Vector {

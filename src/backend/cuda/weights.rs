@@ -113,7 +113,7 @@ impl Weights {
         let positions = setup.workload.longest_prompt + setup.workload.longest_decode();
         for &AttentionSpec { heads, rotary } in config.layers.iter().filter_map(LayerSpec::attention) {
             if weights.cos_sin.iter().all(|(known, _)| *known != rotary) {
-                weights.cos_sin.push((rotary, carver.take(positions * Rotary::width(heads.dim))));
+                weights.cos_sin.push((rotary, carver.take(positions * Rotary::width(heads.rotary_dim))));
             }
         }
         weights

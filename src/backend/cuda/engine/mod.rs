@@ -68,6 +68,7 @@ impl EngineParts {
                 config.hidden,
                 weights.matrix(Key::EMBEDDING).shape.format,
                 config.multipliers.embedding,
+                config.zero_centered_norms,
             ),
             store_kv: StoreKv::new(compiler, config.heads(), setup.kv),
             paged_prefill: PagedPrefill::new(compiler, config.heads(), setup.kv),
@@ -83,6 +84,7 @@ impl EngineParts {
             matmul: Matmul::new(
                 compiler,
                 config.norm_eps,
+                config.zero_centered_norms,
                 config.multipliers.residual,
                 unmerged.map_or(0, |lora| lora.rank),
             ),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{SLAB_WIDTH, WARPGROUP_THREADS, with_heads};
+use super::{SLAB_WIDTH, WARPGROUP_THREADS, are_wide, with_heads};
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
 use crate::model::Heads;
 
@@ -63,7 +63,7 @@ pub struct Attended {
     pub query_tiles: Buffer<AttentionTile>,
     /// `[rows, qkv_width]`
     pub qkv: Buffer<Half>,
-    /// `[rows, q_width]`
+    /// `[rows, q_width]`, after any gate.
     pub output: Buffer<Half>,
     /// `[heads, rows]`: the log-sum-exp of each row's scores.
     pub lse: Buffer<f32>,
@@ -73,23 +73,30 @@ fn tile_bytes(heads: Heads) -> usize {
     AttentionTile::ROWS * heads.dim * size_of::<Half>()
 }
 
-/// Shared memory has two stages of two tiles, and then what a block keeps throughout.
-fn variant(heads: Heads, warpgroups: usize, kept_bytes: usize) -> Variant {
-    const STAGED_TILES: usize = 4;
+/// Shared memory has the staged tiles, and then what a block keeps throughout; see attention_tile.cuh.
+fn variant(heads: Heads, warpgroups: usize, staged_tiles: usize, kept_bytes: usize) -> Variant {
     Variant::new(warpgroups * WARPGROUP_THREADS)
-        .shared_bytes(STAGED_TILES * tile_bytes(heads) + kept_bytes)
+        .shared_bytes(staged_tiles * tile_bytes(heads) + kept_bytes)
+        .define("STAGED_TILES", staged_tiles)
         .define("TILE", AttentionTile::ROWS)
         .define("SLAB_WIDTH", SLAB_WIDTH)
 }
 
 /// Query heads that one forward block serves from one copy of their keys.
 pub(super) fn forward_block_heads(heads: Heads) -> usize {
-    if heads.group().is_multiple_of(2) { 2 } else { 1 }
+    if heads.group().is_multiple_of(2) && !are_wide(heads) { 2 } else { 1 }
 }
 
 /// For the kernels of flash_forward.cuh.
 pub(super) fn forward_variant(heads: Heads) -> Variant {
-    variant(heads, forward_block_heads(heads), forward_block_heads(heads) * tile_bytes(heads))
+    let (block_heads, staged_tiles) = (forward_block_heads(heads), if are_wide(heads) { 2 } else { 4 });
+    variant(heads, block_heads, staged_tiles, block_heads * tile_bytes(heads))
+}
+
+fn backward_variant(heads: Heads) -> Variant {
+    const STAGED_STATISTICS_BYTES: usize = 4 * AttentionTile::ROWS * size_of::<f32>();
+    let staged_tiles = if are_wide(heads) { 1 } else { 4 };
+    variant(heads, 1, staged_tiles, 2 * tile_bytes(heads) + STAGED_STATISTICS_BYTES)
 }
 
 pub struct Attention {
@@ -101,8 +108,7 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(compiler: &Compiler, heads: Heads) -> Self {
-        const STAGED_STATISTICS_BYTES: usize = 4 * AttentionTile::ROWS * size_of::<f32>();
-        let backward = with_heads(variant(heads, 1, 2 * tile_bytes(heads) + STAGED_STATISTICS_BYTES), heads);
+        let backward = with_heads(backward_variant(heads), heads);
         Self {
             forward: compiler.kernel(&with_heads(forward_variant(heads), heads)),
             backward_dq: compiler.kernel(&backward),
@@ -127,7 +133,7 @@ impl Attention {
         )
     }
 
-    /// `delta` is scratch, of the size of `lse`.
+    /// `delta` is scratch, of the size of `lse`. With an output gate, `d_out` is overwritten.
     pub fn backward(
         &self,
         gpu: &Gpu,
@@ -145,6 +151,7 @@ impl Attention {
         let params = AttentionDqParams { qkv, tiles: query_tiles, out: output, d_out, lse, delta, d_qkv, rows };
         self.backward_dq.launch(gpu, Grid::new([heads.query, query_tiles.len(), 1]), params)?;
         let params = AttentionDkDvParams { qkv, tiles: key_tiles, d_out, lse, delta, d_qkv, rows };
-        self.backward_dk_dv.launch(gpu, Grid::new([heads.kv, key_tiles.len(), 1]), params)
+        let blocks_per_head = if are_wide(heads) { 2 } else { 1 };
+        self.backward_dk_dv.launch(gpu, Grid::new([blocks_per_head * heads.kv, key_tiles.len(), 1]), params)
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::cascade::CascadeMember;
 use super::pages::with_pages;
-use super::{Cascades, LANE_CHANNELS, PagedLayer, Workspace};
+use super::{Cascades, LANE_CHANNELS, PagedLayer, Workspace, are_wide};
 use crate::backend::KvFormat;
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
 use crate::model::Heads;
@@ -109,6 +109,7 @@ impl DecodeAttention {
     ) -> Self {
         // int8 pages take fewer registers, and go by so fast that smaller blocks pay, as their starts overlap better.
         let (resident_warps, block_warps): (usize, &[usize]) = match kv {
+            _ if are_wide(heads) => (8, &[4]),
             KvFormat::Native => (12, &[4]),
             KvFormat::Int8 => (16, &[4, 2]),
         };
@@ -124,9 +125,9 @@ impl DecodeAttention {
                 .define("PARTIAL_WIDTH", partial_width(heads));
             compiler.kernel(&variant)
         };
-        // A block prepares its queries, the new key and the new value all at once.
+        // A smaller block pays only if it prepares its queries, the new key and the new value all at once.
         let head_lanes = heads.dim / LANE_CHANNELS;
-        let min_threads = (heads.group().min(MAX_SLOTS) + 2) * head_lanes;
+        let min_threads = ((heads.group().min(MAX_SLOTS) + 2) * head_lanes).min(32 * block_warps[0]);
         let block_size =
             |&warps| BlockSize { kernel: kernel(warps, 1, 1), wave: resident_warps / warps * multiprocessors };
         Self {

@@ -21,9 +21,15 @@ kernels! {
 pub struct Embed(Kernel<EmbedParams>);
 
 impl Embed {
-    pub fn new(compiler: &Compiler, hidden: usize, format: UnitFormat, multiplier: f32) -> Self {
+    pub fn new(
+        compiler: &Compiler,
+        hidden: usize,
+        format: UnitFormat,
+        multiplier: f32,
+        zero_centered_norms: bool,
+    ) -> Self {
         let variant = Variant::new(256).define("HIDDEN", hidden).define_f32("MULTIPLIER", multiplier);
-        Self(compiler.kernel(&with_folded_norm(with_units(variant, format))))
+        Self(compiler.kernel(&with_folded_norm(with_units(variant, format), zero_centered_norms)))
     }
 
     /// Waits for all earlier work, which lets the kernels after it read ahead what earlier steps wrote.

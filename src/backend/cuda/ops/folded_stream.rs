@@ -33,6 +33,9 @@ impl FoldedStream {
     }
 }
 
-pub(super) fn with_folded_norm(variant: Variant) -> Variant {
-    variant.define_f32("FOLDED_SCALE", FoldedStream::SCALE).define("SQUARES_WIDTH", FoldedStream::SQUARES_WIDTH)
+pub(super) fn with_folded_norm(variant: Variant, zero_centered_norms: bool) -> Variant {
+    variant
+        .flag("ZERO_CENTERED_NORMS", zero_centered_norms)
+        .define_f32("FOLDED_SCALE", FoldedStream::SCALE)
+        .define("SQUARES_WIDTH", FoldedStream::SQUARES_WIDTH)
 }

@@ -59,6 +59,7 @@ type SharedKernel = Rc<Kernel<MatmulParams>>;
 pub struct Matmul {
     compiler: Rc<Compiler>,
     norm_eps: f32,
+    zero_centered_norms: bool,
     /// Multiplies a product that is added to the stream.
     residual_multiplier: f32,
     /// Of every `LowRankTerm`, or 0 if there is none.
@@ -67,8 +68,15 @@ pub struct Matmul {
 }
 
 impl Matmul {
-    pub fn new(compiler: &Rc<Compiler>, norm_eps: f32, residual_multiplier: f32, rank: usize) -> Self {
-        Self { compiler: compiler.clone(), norm_eps, residual_multiplier, rank, kernels: RefCell::default() }
+    pub fn new(
+        compiler: &Rc<Compiler>,
+        norm_eps: f32,
+        zero_centered_norms: bool,
+        residual_multiplier: f32,
+        rank: usize,
+    ) -> Self {
+        let (compiler, kernels) = (compiler.clone(), RefCell::default());
+        Self { compiler, norm_eps, zero_centered_norms, residual_multiplier, rank, kernels }
     }
 
     /// Starts compiling the kernel for this many tokens.
@@ -83,6 +91,7 @@ impl Matmul {
     fn kernel(&self, shape: MatrixShape, tiling: Tiling) -> SharedKernel {
         let compile = || {
             let variant = with_rank(variant(shape, tiling, self.compiler.target.hopper), self.rank);
+            let variant = with_folded_norm(variant, self.zero_centered_norms);
             Rc::new(self.compiler.kernel(&variant.define_f32("RESIDUAL_MULTIPLIER", self.residual_multiplier)))
         };
         self.kernels.borrow_mut().entry((shape, tiling)).or_insert_with(compile).clone()
@@ -170,7 +179,7 @@ fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
     };
     let shared = tiling.shared_layout(shape.format);
     let variant = Variant::new(tiling.consumers * WARPGROUP_THREADS + 32 * extra_warps);
-    with_folded_norm(with_units(variant, shape.format))
+    with_units(variant, shape.format)
         .define("EPILOGUE", epilogue)
         .define("COLUMNS", shape.columns)
         .define("LOGITS_ALIGNMENT", LOGITS_ALIGNMENT)

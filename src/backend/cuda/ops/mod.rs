@@ -71,12 +71,21 @@ pub fn logits_stride(vocab: usize) -> usize {
     vocab.next_multiple_of(LOGITS_ALIGNMENT)
 }
 
+/// Such heads leave attention less room, in registers and in shared memory, and take leaner tilings on every card.
+fn are_wide(heads: Heads) -> bool {
+    heads.dim > 128
+}
+
 fn with_heads(variant: Variant, heads: Heads) -> Variant {
     variant
         .define("HEADS", heads.query)
         .define("KV_HEADS", heads.kv)
         .define("HEAD_DIM", heads.dim)
+        .define("ROTARY_DIM", heads.rotary_dim)
+        .flag("WIDE_HEADS", are_wide(heads))
+        .flag("GATED", heads.gated)
         .flag("QK_NORM", heads.qk_norm)
+        .flag("ZERO_CENTERED_NORMS", heads.zero_centered_norms)
         .flag("QKV_BIAS", heads.qkv_bias)
         .define("LANE_CHANNELS", LANE_CHANNELS)
 }

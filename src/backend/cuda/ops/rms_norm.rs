@@ -39,8 +39,10 @@ pub struct RmsNorm {
 
 impl RmsNorm {
     pub fn new(compiler: &Compiler, config: &Config) -> Self {
-        let variant =
-            Variant::new(config.hidden / PER_THREAD).define("PER_THREAD", PER_THREAD).define("HIDDEN", config.hidden);
+        let variant = Variant::new(config.hidden / PER_THREAD)
+            .define("PER_THREAD", PER_THREAD)
+            .define("HIDDEN", config.hidden)
+            .flag("ZERO_CENTERED_NORMS", config.zero_centered_norms);
         Self {
             forward: compiler.kernel(&variant),
             backward: compiler.kernel(&variant),

@@ -55,7 +55,8 @@ pub struct Rope {
 
 impl Rope {
     pub fn new(compiler: &Compiler, heads: Heads, norm_eps: f32) -> Self {
-        let variant = with_heads(Variant::new(heads.qkv_width() / LANE_CHANNELS), heads);
+        let threads = (heads.q_width() + 2 * heads.kv_width()) / LANE_CHANNELS;
+        let variant = with_heads(Variant::new(threads), heads);
         Self {
             from_half: compiler.kernel(&variant),
             from_f32: compiler.kernel(&variant),

@@ -36,6 +36,7 @@ pub const FILES: &[(&str, &str)] = embed![
     "matmul_lora.cuh",
     "matmul_params.cuh",
     "matmul_pipeline.cuh",
+    "norm_weight.cuh",
     "paged_prefill.cu",
     "prelude.cuh",
     "ptx.cuh",

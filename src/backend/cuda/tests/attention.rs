@@ -7,17 +7,22 @@ use super::super::tiles::Tiles;
 use super::kernels::differentiate;
 use super::*;
 use crate::backend::{Packed, SharedPrompt};
-use crate::model::Heads;
 use crate::sequence::Sequence;
 
-/// From `[rows, qkv_width]`, each `[query heads, rows, head_dim]`.
-fn split_heads(qkv: &Tensor, heads: Heads, rows: usize) -> Result<[Tensor; 3]> {
-    let all = qkv.reshape((rows, (), heads.dim))?.transpose(0, 1)?.contiguous()?;
+/// From `[rows, qkv_width]`: queries, keys, values and what the output is multiplied by, each `[query heads, rows, dim]`.
+fn split_heads(qkv: &Tensor, heads: Heads) -> Result<[Tensor; 4]> {
+    let all = gates_last(qkv, heads)?.transpose(0, 1)?.contiguous()?;
     let shared = |first: usize| {
         let which = (0..heads.query).map(|head| (first + head / heads.group()) as u32);
         all.index_select(&Tensor::from_iter(which, &Host::Cpu)?, 0)
     };
-    Ok([all.narrow(0, 0, heads.query)?, shared(heads.query)?, shared(heads.query + heads.kv)?])
+    let queries = all.narrow(0, 0, heads.query)?;
+    let gate = if heads.gated {
+        (all.narrow(0, heads.query + 2 * heads.kv, heads.query)?.neg()?.exp()? + 1.0)?.recip()?
+    } else {
+        queries.ones_like()?
+    };
+    Ok([queries, shared(heads.query)?, shared(heads.query + heads.kv)?, gate])
 }
 
 fn probabilities(q: &Tensor, k: &Tensor, mask: &Tensor) -> Result<Tensor> {
@@ -25,25 +30,34 @@ fn probabilities(q: &Tensor, k: &Tensor, mask: &Tensor) -> Result<Tensor> {
 }
 
 /// For each element of the output and of `d_qkv`, the root of the sum of squares of the terms that are rounded to 16
-/// bits on the way: P, dS and, by way of delta, the output.
+/// bits on the way: P, dS and, by way of delta, the output. With a gate, so is dO.
 fn rounded_terms(qkv: &[f32], d_out: &[f32], heads: Heads, mask: &Tensor) -> Result<[Vec<f32>; 2]> {
     let rows = mask.dim(0)?;
-    let [q, k, v] = split_heads(&Tensor::new(qkv, &Host::Cpu)?, heads, rows)?;
+    let [q, k, v, gate] = split_heads(&Tensor::new(qkv, &Host::Cpu)?, heads)?;
     let d_out = Tensor::from_slice(d_out, (rows, heads.query, heads.dim), &Host::Cpu)?.transpose(0, 1)?.contiguous()?;
-    let p = probabilities(&q, &k, mask)?;
+    let (d_out, p) = ((d_out * &gate)?, probabilities(&q, &k, mask)?);
     let (out, p_squared) = (p.matmul(&v)?, p.sqr()?);
     let delta = (&out * &d_out)?.sum_keepdim(2)?;
-    let d_s_squared = (d_out.matmul(&v.t()?)?.broadcast_sub(&delta)? * &p)?.sqr()?;
+    let mut d_s_squared = (d_out.matmul(&v.t()?)?.broadcast_sub(&delta)? * &p)?.sqr()?;
 
     let of_out = p_squared.matmul(&v.sqr()?)?;
-    let of_delta = ((&of_out + out.sqr()?)? * d_out.sqr()?)?.sum_keepdim(2)?;
+    let of_products = ((&of_out + out.sqr()?)? * d_out.sqr()?)?;
+    let of_delta = of_products.sum_keepdim(2)?;
+    let mut of_d_v = p_squared.t()?.matmul(&d_out.sqr()?)?;
+    if heads.gated {
+        d_s_squared = (d_s_squared + d_out.sqr()?.matmul(&v.sqr()?.t()?)? * &p_squared)?;
+        of_d_v = (of_d_v * 2.0)?;
+    }
     let of_d_q = (d_s_squared.matmul(&k.sqr()?)? + p.matmul(&k)?.sqr()?.broadcast_mul(&of_delta)?)?;
     let of_d_k = (d_s_squared + p_squared.broadcast_mul(&of_delta)?)?.t()?.matmul(&q.sqr()?)?;
-    let of_d_v = p_squared.t()?.matmul(&d_out.sqr()?)?;
     let over_group = |terms: Tensor| terms.reshape((heads.kv, heads.group(), rows, heads.dim))?.sum(1);
     let dim = heads.dim as f64;
-    let of_d_qkv = Tensor::cat(&[(of_d_q / dim)?, over_group((of_d_k / dim)?)?, over_group(of_d_v)?], 0)?;
-    Ok([flat(&of_out.sqrt()?.transpose(0, 1)?), flat(&of_d_qkv.sqrt()?.transpose(0, 1)?)])
+    let mut of_d_qkv = vec![(of_d_q / dim)?, over_group((of_d_k / dim)?)?, over_group(of_d_v)?];
+    if heads.gated {
+        of_d_qkv.push((of_products * (1.0 - &gate)?.sqr()?)?);
+    }
+    let of_d_qkv = gates_interleaved(&Tensor::cat(&of_d_qkv, 0)?.transpose(0, 1)?, heads)?;
+    Ok([flat(&(of_out.sqrt()? * gate)?.transpose(0, 1)?), flat(&of_d_qkv.sqrt()?)])
 }
 
 #[test]
@@ -71,8 +85,8 @@ fn packed_attention_and_its_gradient_match_the_host() {
     for heads in configs().map(|config| config.heads()) {
         let (qkv, d_out) = (noise(1, rows * heads.qkv_width(), 1.0), noise(2, rows * heads.q_width(), 1.0));
         let (out, [d_qkv]) = differentiate([&qkv], &d_out, |[qkv]| {
-            let [q, k, v] = split_heads(qkv, heads, rows)?;
-            probabilities(&q, &k, &mask)?.matmul(&v)?.transpose(0, 1)
+            let [q, k, v, gate] = split_heads(qkv, heads)?;
+            (probabilities(&q, &k, &mask)?.matmul(&v)? * gate)?.transpose(0, 1)
         });
         let [out_terms, d_qkv_terms] = rounded_terms(&qkv, &d_out, heads, &mask).unwrap();
         for rig in &rigs {

@@ -19,10 +19,12 @@ fn every_kernel_compiles_for_every_architecture() {
             Target { architecture, hopper: architecture == 90, multiprocessors: 16, shared_bytes: shared_kib << 10 };
         let formats = [Format::Native].into_iter().chain(Format::QUANTIZED).cycle();
         Nvrtc::load(13, target).expect("this test needs NVRTC");
-        // The other architectures compile the same code as sm_80, so two variants are enough for them.
-        let variants = if architecture == 80 || architecture == 90 { 8 } else { 2 };
         let mut compiled = Vec::new();
-        for (index, (weights, config)) in formats.zip(configs().into_iter().cycle()).take(variants).enumerate() {
+        for (index, (weights, config)) in formats.zip(configs().into_iter().cycle()).enumerate().take(8) {
+            // The other architectures compile the same code as sm_80, so three variants are enough for them.
+            if ![80, 90].contains(&architecture) && index > 1 && !config.heads().gated {
+                continue;
+            }
             let precision = if index % 3 == 2 { Precision::Fp16 } else { Precision::Bf16 };
             let kv = if index % 2 == 1 { KvFormat::Int8 } else { KvFormat::Native };
             let lora = Lora { rank: 8, alpha: 8.0, merged: index % 3 != 1 };

@@ -14,8 +14,8 @@ fn every_row_of_an_embedding_starts_the_stream() {
     assert!(FORMATS.iter().all(|format| cases.iter().any(|case| case.0 == format.for_vocabulary())));
     let checks = Checks::default();
     for rig in Rig::each_in_both_precisions() {
-        let kernels =
-            cases.map(|(format, hidden, multiplier)| Embed::new(&rig.compiler, hidden, format.into(), multiplier));
+        let kernels = cases
+            .map(|(format, hidden, multiplier)| Embed::new(&rig.compiler, hidden, format.into(), multiplier, false));
         for ((format, hidden, multiplier), embed) in cases.into_iter().zip(kernels) {
             let shape = MatrixShape { format: format.into(), epilogue: Epilogue::Store, rows: VOCAB, columns: hidden };
             let (embedding, values) = load_matrix(&rig, shape, &noise(1, VOCAB * hidden, 0.05));

@@ -139,7 +139,7 @@ struct Outliers(Heads);
 
 impl WeightSource for Outliers {
     fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        let (mut values, Heads { dim, qk_norm, .. }) = (WEIGHTS.tensor(spec)?.to_f32(), self.0);
+        let (mut values, Heads { rotary_dim, qk_norm, .. }) = (WEIGHTS.tensor(spec)?.to_f32(), self.0);
         let factor = match (spec.kind, qk_norm) {
             (TensorKind::KeyNorm, _) => 50.0,
             (TensorKind::QueryNorm, _) => 1.0 / 50.0,
@@ -147,10 +147,11 @@ impl WeightSource for Outliers {
             (TensorKind::Query | TensorKind::QueryBias, false) => 1.0 / 20.0,
             _ => return Ok(stored(&values)),
         };
-        // Two of RoPE's pairs in each head.
+        // Two of RoPE's pairs in each head, and as many channels in each run that it does not turn.
+        let (half, center) = (rotary_dim / 2, if spec.zero_centered { 1.0 } else { 0.0 });
         for (channel, row) in values.chunks_mut(spec.elements() / spec.shape[0]).enumerate() {
-            if [dim / 2 - 14, dim / 2 - 3].contains(&(channel % (dim / 2))) {
-                row.iter_mut().for_each(|value| *value *= factor);
+            if [half - 14, half - 3].contains(&(channel % half)) {
+                row.iter_mut().for_each(|value| *value = (*value + center) * factor - center);
             }
         }
         Ok(stored(&values))

@@ -7,7 +7,7 @@ use super::super::ops::{
     logits_stride,
 };
 use super::*;
-use crate::model::{Heads, Rotary};
+use crate::model::Rotary;
 
 /// More than a backward kernel has blocks.
 const ROWS: usize = SumRows::MAX_ROWS + 76;
@@ -53,7 +53,8 @@ fn rms_norm() {
         let (d_input, d_weight) = (sum(&d_input, &earlier), sum(&d_weight, &earlier));
         for rig in &rigs {
             let (norm, what) = (RmsNorm::new(&rig.compiler, &config), |name| format!("{name} of {hidden}, {rig}"));
-            let (input, weight, out) = (rig.put(&input), rig.put(&weight), rig.poisoned(len));
+            let (input, weight, out) =
+                (rig.put(&input), rig.put(&norm_weights(&weight, config.zero_centered_norms)), rig.poisoned(len));
             let d_residual = ResidualGradient { f32: rig.put(&earlier), half: rig.poisoned(len) };
             let gradient = vector_gradient(rig, &earlier[..hidden]);
             norm.forward(&rig.gpu, input, weight, out).unwrap();
@@ -164,7 +165,7 @@ fn scale_rows() {
 
 /// Bias, q/k norm and RoPE. `cos_sin` is `[ROWS, 2, head_dim]`.
 fn prepare_heads(heads: Heads, projected: &Tensor, norms_or_bias: &Tensor, cos_sin: &Tensor) -> Result<Tensor> {
-    let mut all = projected.reshape((ROWS, (), heads.dim))?;
+    let mut all = gates_last(projected, heads)?;
     if heads.qkv_bias {
         all = all.broadcast_add(&norms_or_bias.reshape(((), heads.dim))?)?;
     }
@@ -173,10 +174,13 @@ fn prepare_heads(heads: Heads, projected: &Tensor, norms_or_bias: &Tensor, cos_s
     if heads.qk_norm {
         rotated = normalised(&rotated, &norms_or_bias.reshape((2, heads.dim))?.index_select(&is_key, 0)?)?;
     }
-    let (x, cos_sin) = (rotated.chunk(2, 2)?, cos_sin.index_select(&is_key, 1)?.chunk(2, 2)?);
+    let unturned = rotated.narrow(2, heads.rotary_dim, heads.dim - heads.rotary_dim)?;
+    let (x, cos_sin) =
+        (rotated.narrow(2, 0, heads.rotary_dim)?.chunk(2, 2)?, cos_sin.index_select(&is_key, 1)?.chunk(2, 2)?);
     let first = ((&x[0] * &cos_sin[0])? - (&x[1] * &cos_sin[1])?)?;
     let second = ((&x[1] * &cos_sin[0])? + (&x[0] * &cos_sin[1])?)?;
-    Tensor::cat(&[Tensor::cat(&[first, second], 2)?, all.narrow(1, heads.query + heads.kv, heads.kv)?], 1)
+    let values_and_gates = all.narrow(1, heads.query + heads.kv, heads.kv + heads.gate_width() / heads.dim)?;
+    gates_interleaved(&Tensor::cat(&[Tensor::cat(&[first, second, unturned], 2)?, values_and_gates], 1)?, heads)
 }
 
 #[test]
@@ -186,9 +190,9 @@ fn rope() {
     for config in configs() {
         let (heads, positions) = (config.heads(), tokens(4, ROWS));
         // The queries' rows of the table then differ from the keys'.
-        let rotary = Rotary { query_scale: 1.25, ..config.layers[0].attention().unwrap().rotary };
-        let of_rows = rotary.cos_sin(heads.dim, positions.iter().map(|&position| position as usize));
-        let of_rows = Tensor::from_vec(of_rows, (ROWS, 2, heads.dim), &Host::Cpu).unwrap();
+        let rotary = Rotary { query_scale: 1.25, ..config.layers.last().unwrap().attention().unwrap().rotary };
+        let of_rows = rotary.cos_sin(heads.rotary_dim, positions.iter().map(|&position| position as usize));
+        let of_rows = Tensor::from_vec(of_rows, (ROWS, 2, heads.rotary_dim), &Host::Cpu).unwrap();
         let len = ROWS * heads.qkv_width();
         let (input, d_out) = (noise(1, len, 1.0), noise(3, len, 1.0));
         let weights = noise(2, if heads.qk_norm { 2 * heads.dim } else { heads.qkv_width() }, 1.0);
@@ -199,8 +203,10 @@ fn rope() {
         let weights = &weights[..d_weights.len()];
         for rig in &rigs {
             let (rope, what) = (Rope::new(&rig.compiler, heads, NORM_EPS), |name| format!("{name}, {heads:?}, {rig}"));
-            let rotation =
-                Rotation { cos_sin: rig.put(&rotary.cos_sin(heads.dim, 0..203)), norms_or_bias: rig.put(weights) };
+            let rotation = Rotation {
+                cos_sin: rig.put(&rotary.cos_sin(heads.rotary_dim, 0..203)),
+                norms_or_bias: rig.put(&norm_weights(weights, heads.zero_centered_norms)),
+            };
             let (positions, from_f32, from_half) = (rig.put(&positions), rig.poisoned(len), rig.poisoned(len));
             rope.forward(&rig.gpu, rig.put(&input), positions, rotation, from_f32).unwrap();
             rope.forward(&rig.gpu, rig.put_half(&input), positions, rotation, from_half).unwrap();

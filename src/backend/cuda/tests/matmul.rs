@@ -46,7 +46,7 @@ impl<'a> Bench<'a> {
         Self {
             rig,
             checks,
-            matmul: Matmul::new(&rig.compiler, NORM_EPS, RESIDUAL_MULTIPLIER, rank),
+            matmul: Matmul::new(&rig.compiler, NORM_EPS, false, RESIDUAL_MULTIPLIER, rank),
             rank,
             workspace: rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap(),
             weights: noise(1, 7 << 20, 0.05),

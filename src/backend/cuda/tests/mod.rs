@@ -27,7 +27,9 @@ use super::runtime::{Buffer, Card, Half};
 use super::{Cuda, CudaBackend};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Device, KvFormat, Lora, MemoryLimits, Precision, Setup, StatePart, Training, Workload};
-use crate::model::{Config, Family, Formats, JsonFile, Prequantized, RandomWeights, Stored, StoredType, WeightSource};
+use crate::model::{
+    Config, Family, Formats, Heads, JsonFile, Prequantized, RandomWeights, Stored, StoredType, WeightSource,
+};
 use crate::quant::Format;
 use crate::random;
 
@@ -64,8 +66,13 @@ fn config_with(family: Family, hidden: usize, [heads, kv_heads, head_dim]: [usiz
     Config::parse(&JsonFile::of(keys)).unwrap()
 }
 
-/// Every kind of arithmetic and head size, with 2, 7, 3, 9, 4 and 1 query heads to a KV head.
-fn configs() -> [Config; 6] {
+/// Qwen3.5 with attention in every layer.
+fn gated_attention(heads: [usize; 3]) -> Config {
+    config_with(Family::Qwen35, 256, heads, json!({"model_type": "qwen3_5_text", "full_attention_interval": 1}))
+}
+
+/// Every kind of arithmetic and head size, with 2, 7, 3, 9, 4, 1 and 4 query heads to a KV head.
+fn configs() -> [Config; 7] {
     let multipliers = json!({
         "attention_multiplier": 0.07, "embedding_multiplier": 3, "residual_multiplier": 0.6, "logits_scaling": 1.5,
     });
@@ -80,6 +87,7 @@ fn configs() -> [Config; 6] {
         config(Family::Qwen2, 128, [9, 1, 128]),
         config_with(Family::Granite, 256, [4, 1, 64], multipliers),
         config_with(Family::SmolLm3, 128, [2, 2, 128], yarn_in_one_layer),
+        gated_attention([8, 2, 256]),
     ]
 }
 
@@ -138,6 +146,33 @@ fn tokens(seed: u64, len: usize) -> Vec<u32> {
 /// Normal values that bf16 holds exactly.
 fn noise(seed: u64, len: usize, deviation: f32) -> Vec<f32> {
     random::normal(seed, deviation).take(len).map(|value| bf16::from_f32(value).to_f32()).collect()
+}
+
+/// Where a head lies in a row of qkv, in heads. A query's gate comes after it.
+fn head_place(heads: Heads, head: usize) -> usize {
+    if heads.gated { head + head.min(heads.query) } else { head }
+}
+
+/// From `[rows, qkv_width]` to `[rows, heads, head_dim]` of queries, keys and values, and then of any gates.
+fn gates_last(qkv: &Tensor, heads: Heads) -> candle_core::Result<Tensor> {
+    let all = qkv.reshape(((), heads.qkv_width() / heads.dim, heads.dim))?;
+    all.index_select(&places_with_gates_last(heads)?, 1)
+}
+
+/// The inverse of `gates_last`.
+fn gates_interleaved(all: &Tensor, heads: Heads) -> candle_core::Result<Tensor> {
+    all.contiguous()?.index_select(&places_with_gates_last(heads)?.arg_sort_last_dim(true)?, 1)
+}
+
+fn places_with_gates_last(heads: Heads) -> candle_core::Result<Tensor> {
+    let gates = (0..heads.gate_width() / heads.dim).map(|head| head_place(heads, head) + 1);
+    let places = (0..heads.query + 2 * heads.kv).map(|head| head_place(heads, head)).chain(gates);
+    Tensor::from_iter(places.map(|place| place as u32), &candle_core::Device::Cpu)
+}
+
+/// For a norm whose gains these are, what the checkpoint holds.
+fn norm_weights(gains: &[f32], zero_centered: bool) -> Vec<f32> {
+    gains.iter().map(|&gain| if zero_centered { gain - 1.0 } else { gain }).collect()
 }
 
 fn flat(tensor: &Tensor) -> Vec<f32> {

@@ -43,10 +43,9 @@ fn check(rig: &Rig, checks: &Checks, attention: &DecodeAttention, scene: &Scene,
             let has_next = row.own_tokens + 1 < row.own_pages.len() * crate::backend::PAGE_TOKENS;
             let target = (position + usize::from(has_next)).saturating_sub(back);
             let queries: Vec<_> = (0..heads.query).map(|head| scene.query_aimed_at(row, target, head, PEAK)).collect();
-            projected.extend(queries.concat());
-            projected.extend(
-                (heads.query..heads.query + 2 * heads.kv).flat_map(|head| scene.projected(row, position, head)),
-            );
+            let vector =
+                |head: usize| queries.get(head).cloned().unwrap_or_else(|| scene.projected(row, position, head));
+            projected.extend(scene.qkv(row, position, vector));
             for kv_head in 0..heads.kv {
                 let prepared =
                     |head: usize| (scene.prepare(queries[head].clone(), position, head), target.min(position));
@@ -69,7 +68,7 @@ fn check(rig: &Rig, checks: &Checks, attention: &DecodeAttention, scene: &Scene,
 #[test]
 #[ignore = "needs a GPU"]
 fn each_draft_sees_all_before_it_and_none_after() {
-    // Tiles of 4, 2, 2, 8 and 1 positions, the last in two blocks of heads.
+    // Tiles of 4, 2, 2, 2, 8 and 1 positions, the last in two blocks of heads.
     let more = [(Family::Llama, [2, 2, 64]), (Family::Qwen3, [9, 1, 128])];
     let configs = families().into_iter().chain(more.map(|(family, heads)| config(family, 128, heads)));
     let scenes: Vec<_> = configs.map(|config| Scene::new(&config, Keys::Plain, DRAFTING, PEAK)).collect();

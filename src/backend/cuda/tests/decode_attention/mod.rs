@@ -145,10 +145,12 @@ fn check_all(shapes: &[(Config, Keys)], groups: &[Group], paths: &[Path], precis
 
 const ALL_PATHS: &[Path] = &[Path::SplitKv, Path::WholeRows, Path::Cascades];
 
-/// A shape of each family, in cascades of 4, 2 and 2 rows.
-fn families() -> [Config; 3] {
-    [(Family::Qwen3, [4, 2, 128]), (Family::Qwen2, [4, 1, 64]), (Family::Llama, [6, 2, 64])]
-        .map(|(family, heads)| config(family, 128, heads))
+/// A shape of each family, in cascades of 4, 2, 2 and 2 rows.
+fn families() -> [Config; 4] {
+    let [qwen3, qwen2, llama] =
+        [(Family::Qwen3, [4, 2, 128]), (Family::Qwen2, [4, 1, 64]), (Family::Llama, [6, 2, 64])]
+            .map(|(family, heads)| config(family, 128, heads));
+    [qwen3, qwen2, llama, gated_attention([8, 2, 256])]
 }
 
 #[test]
@@ -171,7 +173,7 @@ fn outlier_channels_and_large_biases_cost_only_what_the_format_must() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_key_counts_in_fp16() {
-    let [qwen3, qwen2, _] = families();
+    let [qwen3, qwen2, ..] = families();
     check_all(&[(qwen3, Keys::Outliers), (qwen2, Keys::LargeBias)], GROUPS, &[Path::Cascades], Precision::Fp16);
 }
 
@@ -189,7 +191,7 @@ fn every_key_counts_among_many_splits() {
 #[test]
 #[ignore = "needs a GPU"]
 fn an_int8_cache_keeps_a_nan() {
-    let [_, _, llama] = families();
+    let [_, _, llama, _] = families();
     let scene = Scene::new(&llama, Keys::Plain, &[(0, &[Running(20)])], 1.0);
     let (heads, checks) = (scene.heads, Checks::default());
     for rig in Rig::each() {

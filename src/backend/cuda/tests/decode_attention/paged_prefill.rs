@@ -17,7 +17,7 @@ const GROUPS: &[Group] =
 const APPENDED: [usize; 6] = [1, 2, 150, 64, 27, 77];
 const PEAK: f32 = 7.0;
 
-/// One appended token's `[q_width]` of queries, of expected outputs and of their bounds.
+/// One appended token's row of qkv, and `[q_width]` of expected outputs and of their bounds.
 fn probe(scene: &Scene, whole: &Row, position: usize, format: (KvFormat, Precision)) -> [Vec<f32>; 3] {
     let row = &Row { own_tokens: position - whole.prefix_tokens, ..whole.clone() };
     let query = |head: usize| {
@@ -32,7 +32,9 @@ fn probe(scene: &Scene, whole: &Row, position: usize, format: (KvFormat, Precisi
         output.extend(expected.output);
         bounds.extend(expected.bounds);
     }
-    [queries.into_iter().flat_map(|(query, _)| query).collect(), output, bounds]
+    // Keys and values must come from the pages.
+    let vector = |head: usize| queries.get(head).map_or(vec![f32::NAN; scene.heads.dim], |(query, _)| query.clone());
+    [scene.qkv(row, position, vector), output, bounds]
 }
 
 fn check(rig: &Rig, checks: &Checks, scene: &Scene, kv: KvFormat) {
@@ -46,14 +48,13 @@ fn check(rig: &Rig, checks: &Checks, scene: &Scene, kv: KvFormat) {
     }
     let format = (kv, rig.precision);
     let probes: Vec<_> = places.par_iter().map(|&(row, position)| probe(scene, row, position, format)).collect();
-    // Keys and values must come from the pages.
-    let qkv = probes.iter().flat_map(|[queries, ..]| [&queries[..], &vec![f32::NAN; 2 * heads.kv_width()]].concat());
-    let [expected, bounds] = [1, 2].map(|part| probes.iter().flat_map(|probe| probe[part].clone()).collect::<Vec<_>>());
+    let [qkv, expected, bounds] =
+        [0, 1, 2].map(|part| probes.iter().flat_map(|probe| probe[part].clone()).collect::<Vec<_>>());
 
     let layer = Stage::new(rig, scene, kv, Path::SplitKv).layer(|_, _| true);
     let rows = PagedRows::upload(&rig.gpu, &appends, rig.poisoned(places.len()), rig.poisoned(256)).unwrap();
     let output = rig.poisoned(expected.len());
-    prefill.attend(&rig.gpu, rig.put_half(&qkv.collect::<Vec<_>>()), rows, layer, output).unwrap();
+    prefill.attend(&rig.gpu, rig.put_half(&qkv), rows, layer, output).unwrap();
     checks.within(format!("{heads:?}, {kv:?}, {rig}"), &rig.get_half(output), &expected, |at| bounds[at]);
 }
 
@@ -61,7 +62,7 @@ fn check(rig: &Rig, checks: &Checks, scene: &Scene, kv: KvFormat) {
 #[ignore = "needs a GPU"]
 fn appended_tokens_see_all_before_them_and_nothing_after() {
     let checks = Checks::default();
-    for (config, keys) in families().into_iter().zip([Keys::Outliers, Keys::Plain, Keys::Plain]) {
+    for (config, keys) in families().into_iter().zip([Keys::Outliers, Keys::Plain, Keys::Plain, Keys::Outliers]) {
         let scene = Scene::new(&config, keys, GROUPS, PEAK);
         for rig in Rig::each_in_both_precisions() {
             [KvFormat::Native, KvFormat::Int8].into_iter().for_each(|kv| check(&rig, &checks, &scene, kv));

@@ -14,6 +14,7 @@ pub struct Expected {
 }
 
 /// `queries` are prepared ones of the row's newest token, each with the position of the key that it is aimed at.
+/// They go through the group's heads in turn.
 pub fn attend(
     scene: &Scene,
     (row, kv_head): (&Row, usize),
@@ -52,12 +53,19 @@ pub fn attend(
     let squared_distances = (weight_errors.matmul(&v.sqr()?)? - (weight_errors.matmul(&v)? * &output)? * 2.0)?
         + output.sqr()?.broadcast_mul(&weight_errors.sum_keepdim(1)?)?;
     let from_values = probabilities.sqr()?.matmul(&value_errors)? * independent.powi(2);
-    let spreads = flat(&(squared_distances?.abs()? + from_values?)?.sqrt()?);
+    let spreads = (squared_distances?.abs()? + from_values?)?.sqrt()?;
 
-    let (output, arithmetic) = (flat(&output), F32_ARITHMETIC * largest_magnitude(&flat(&v)));
+    let group = scene.heads.group();
+    let gate = |query: usize| match scene.gate(row, row.tokens() - 1, kv_head * group + query % group) {
+        Some(gate) => gate.iter().map(|gate| 1.0 / (1.0 + (-gate).exp())).collect(),
+        None => vec![1.0; scene.heads.dim],
+    };
+    let gates = matrix(&(0..queries.len()).map(gate).collect::<Vec<_>>())?;
+    let (spreads, without_target) = (flat(&(spreads * &gates)?), flat(&(without_target * &gates)?));
+    let (output, arithmetic) = (flat(&(output * gates)?), F32_ARITHMETIC * largest_magnitude(&flat(&v)));
     let bound = |(spread, &value)| spread + half_rounding(precision, value) + arithmetic;
     let bounds = spreads.into_iter().zip(&output).map(bound).collect();
-    Ok(Expected { output, bounds, without_target: flat(&without_target) })
+    Ok(Expected { output, bounds, without_target })
 }
 
 fn matrix(rows: &[Vec<f32>]) -> Result<Tensor> {
@@ -69,10 +77,10 @@ fn balanced(scene: &Scene, vector: &[f32], power: f32) -> Vec<f32> {
     if !scene.heads.qk_norm {
         return vector.to_vec();
     }
-    let half = vector.len() / 2;
+    let half = scene.heads.rotary_dim / 2;
     let of_pair = |head, channel: usize| {
-        let weights = scene.weights(head);
-        weights[channel % half].abs().max(weights[channel % half + half].abs())
+        let (weights, partner) = (scene.weights(head), if channel < 2 * half { channel ^ half } else { channel });
+        weights[channel].abs().max(weights[partner].abs())
     };
     let ratio = |channel| of_pair(0, channel) / of_pair(scene.key_head(0), channel);
     vector.iter().enumerate().map(|(channel, value)| value * ratio(channel).powf(power / 2.0)).collect()

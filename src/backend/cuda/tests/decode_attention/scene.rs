@@ -2,7 +2,7 @@
 
 use super::super::*;
 use crate::backend::PAGE_TOKENS;
-use crate::model::{Heads, Rotary};
+use crate::model::Rotary;
 
 /// How much larger than the rest a key's outlier channels are. Queries are smaller there, as in real models.
 const OUTLIER_GAIN: f32 = 40.0;
@@ -59,6 +59,7 @@ pub struct Scene {
     pub rows: Vec<Row>,
     pub pages: usize,
     pub cos_sin: Vec<f32>,
+    /// A norm's are its gains, whether or not it is zero-centred.
     pub norms_or_bias: Vec<f32>,
     /// `[slots, qkv_width]`, of deviation 1.
     noise: Vec<f32>,
@@ -94,7 +95,7 @@ impl Scene {
             keys,
             rows,
             pages,
-            cos_sin: rotary.cos_sin(heads.dim, 0..positions),
+            cos_sin: rotary.cos_sin(heads.rotary_dim, 0..positions),
             norms_or_bias: norms_or_bias(heads, keys, peak / QUERY_SCALE),
             noise: noise(1, pages * PAGE_TOKENS * heads.qkv_width(), 1.0),
         }
@@ -112,6 +113,18 @@ impl Scene {
     fn noise(&self, row: &Row, position: usize, head: usize) -> Vec<f32> {
         let start = row.slot(position) as usize * self.heads.qkv_width() + head * self.heads.dim;
         self.noise[start..][..self.heads.dim].to_vec()
+    }
+
+    /// A token's row of qkv, from each of its heads, with any gates between them.
+    pub fn qkv(&self, row: &Row, position: usize, vector: impl Fn(usize) -> Vec<f32>) -> Vec<f32> {
+        let with_gate = |head| [vector(head), self.gate(row, position, head).unwrap_or_default()].concat();
+        (0..self.value_head(self.heads.kv)).flat_map(with_gate).collect()
+    }
+
+    /// Before its sigmoid.
+    pub fn gate(&self, row: &Row, position: usize, head: usize) -> Option<Vec<f32>> {
+        let has_gate = self.heads.gated && head < self.heads.query;
+        has_gate.then(|| self.noise(row, position, self.value_head(self.heads.kv) + head))
     }
 
     /// A key or a value as the projection gives it.
@@ -171,7 +184,7 @@ impl Scene {
     }
 
     fn rotate(&self, vector: &mut [f32], position: usize, head: usize, direction: f32) {
-        let (dim, half) = (self.heads.dim, self.heads.dim / 2);
+        let (dim, half) = (self.heads.rotary_dim, self.heads.rotary_dim / 2);
         let cos_sin = &self.cos_sin[(2 * position + usize::from(head >= self.heads.query)) * dim..];
         for pair in 0..half {
             let (cos, sin) = (cos_sin[pair], direction * cos_sin[half + pair]);
@@ -182,9 +195,10 @@ impl Scene {
     }
 }
 
-/// The pair that RoPE turns slowest.
-fn outlier_channels(heads: Heads) -> [usize; 2] {
-    [heads.dim / 2 - 1, heads.dim - 1]
+/// The pair that RoPE turns slowest, and a channel that it does not turn, if there is one.
+fn outlier_channels(heads: Heads) -> Vec<usize> {
+    let unturned = (heads.rotary_dim < heads.dim).then_some(heads.dim - 3);
+    [heads.rotary_dim / 2 - 1, heads.rotary_dim - 1].into_iter().chain(unturned).collect()
 }
 
 fn norms_or_bias(heads: Heads, keys: Keys, peak: f32) -> Vec<f32> {

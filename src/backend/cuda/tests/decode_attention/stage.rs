@@ -6,7 +6,6 @@ use crate::backend::Paged;
 use crate::backend::cuda::ops::{
     Cascades, DecodeAttention, DecodeBatch, DecodeRow, Fed, PagedLayer, Rotation, StoreKv, Workspace, layer_page_bytes,
 };
-use crate::model::Heads;
 
 /// The probes have up to this many padding rows, which also changes the size of block that the launcher chooses.
 pub const MAX_PADDING: usize = 7;
@@ -29,10 +28,8 @@ pub fn projections(
     let mut projected = vec![5.0; (scene.rows.len() + MAX_PADDING) * heads.qkv_width()];
     for (row, qkv) in scene.rows.iter().zip(projected.chunks_mut(heads.qkv_width())) {
         let Some(position) = fed(row) else { continue };
-        for (head, to) in qkv.chunks_mut(heads.dim).enumerate() {
-            let vector = if head < heads.query { query(row, head) } else { scene.projected(row, position, head) };
-            to.copy_from_slice(&vector);
-        }
+        let vector = |head| if head < heads.query { query(row, head) } else { scene.projected(row, position, head) };
+        qkv.copy_from_slice(&scene.qkv(row, position, vector));
     }
     projected
 }
@@ -85,13 +82,14 @@ impl<'a> Stage<'a> {
         }
         let mut qkv = Vec::new();
         for &(row, position) in tokens.values() {
-            qkv.resize(qkv.len() + scene.heads.q_width(), 0.0);
-            let keys_and_values = scene.key_head(0)..scene.value_head(scene.heads.kv);
-            qkv.extend(keys_and_values.flat_map(|head| scene.cached(row, position, head)));
+            qkv.extend(scene.qkv(row, position, |head| scene.cached(row, position, head)));
         }
         let layer = PagedLayer {
             pages: rig.poisoned(scene.pages * layer_page_bytes(scene.heads, kv)),
-            rotation: Rotation { cos_sin: rig.put(&scene.cos_sin), norms_or_bias: rig.put(&scene.norms_or_bias) },
+            rotation: Rotation {
+                cos_sin: rig.put(&scene.cos_sin),
+                norms_or_bias: rig.put(&norm_weights(&scene.norms_or_bias, scene.heads.zero_centered_norms)),
+            },
         };
         let slots: Vec<u32> = tokens.into_keys().collect();
         let store = StoreKv::new(&rig.compiler, scene.heads, kv);
