@@ -26,6 +26,20 @@ KERNEL(THREADS) to_half(const ToHalfParams p) {
     store<PER_THREAD>(p.output + at, values);
 }
 
+struct ToNearestHalfParams {
+    const float* input;  // [elements]
+    half* output;        // [elements]
+    u64 elements;
+};
+
+KERNEL(THREADS) to_nearest_half(const ToNearestHalfParams p) {
+    const u64 at = PER_THREAD * global_thread();
+    if (at >= p.elements) return;
+    float values[PER_THREAD];
+    load<PER_THREAD>(values, p.input + at);
+    store<PER_THREAD>(p.output + at, values);
+}
+
 struct ToF32Params {
     const half* input;  // [elements]
     float* output;      // [elements]

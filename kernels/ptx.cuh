@@ -100,11 +100,11 @@ DEVICE void sync_threads() {
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until the whole block, and its tensor cores, can read all but the newest PENDING groups of copies.
-template <int PENDING>
+template <int PENDING, bool FOR_WGMMA = HOPPER>
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-    // wgmma reads through the async proxy, which a barrier alone does not order.
-    if (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    // wgmma reads through the async proxy, which a barrier alone does not order. The fence also waits for stores.
+    if (FOR_WGMMA) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
 }
 

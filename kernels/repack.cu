@@ -53,7 +53,7 @@ KERNEL(THREADS) pack_units(const PackUnitsParams p) {
     if (!rows[0].blocks && !rows[1].blocks) return;
     u8* to = p.units + (u64)unit.index * UNIT_BYTES;
     LaneCodes codes = {};
-    // A gated band's upper rows may have come in an earlier call, which left zeros for the lower ones.
+    // A band's upper rows may have come in an earlier call, which left zeros for the lower ones.
     if (!rows[0].blocks) codes.move<false>(to);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
         if (!rows[pair % 2].blocks) continue;

@@ -99,6 +99,9 @@ impl fmt::Display for Planned {
         let activations = if recompute { "recomputed" } else { "kept" };
         write!(formatter, "micro-batches of {micro_batch_tokens} tokens, activations {activations}, ")?;
         write!(formatter, "a KV pool of {kv_tokens} tokens")?;
+        if self.plan.state_slots > 0 {
+            write!(formatter, " and {} state slots", self.plan.state_slots)?;
+        }
         if self.plan.unmerged {
             write!(formatter, ", the adapter unmerged")?;
         }

@@ -65,7 +65,7 @@ pub fn run(device: &dyn Device) -> Result<Vec<Comparison>> {
     Ok(comparisons)
 }
 
-fn cases() -> Result<[(&'static str, Setup); 4]> {
+fn cases() -> Result<[(&'static str, Setup); 5]> {
     let config = Config::parse(&JsonFile::of(json!({
         "model_type": "qwen3", "num_hidden_layers": 2, "vocab_size": 203, "tie_word_embeddings": true,
         "hidden_size": 256, "intermediate_size": 320,
@@ -91,11 +91,19 @@ fn cases() -> Result<[(&'static str, Setup); 4]> {
         training: Some(Training { lora, ..Training::default() }),
         ..plain.clone()
     };
+    let hybrid = Config::parse(&JsonFile::of(json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 2, "vocab_size": 203, "tie_word_embeddings": true,
+        "hidden_size": 256, "intermediate_size": 320, "full_attention_interval": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 8,
+    })))?;
+    let hybrid = Setup { config: hybrid, ..plain.clone() };
     Ok([
         ("bf16", plain),
         ("q4_k, int8 KV, host optimizer", quantized),
         ("fp16, LoRA", adapted),
         ("LoRA on q4_k", quantized_base),
+        ("Qwen3.5", hybrid),
     ])
 }
 

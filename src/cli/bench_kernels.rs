@@ -8,10 +8,10 @@ use clap::Args;
 use crate::backend::cuda::{Cuda, KernelBench};
 use crate::backend::{Device, KvFormat};
 use crate::console;
-use crate::model::Config;
+use crate::model::{Config, DeltaNetSpec};
 use crate::quant::Format;
 
-/// Time the GPU's matrix products and attention at a model's shapes
+/// Time the GPU's matrix products and mixers at a model's shapes
 #[derive(Args)]
 #[command(after_help = "Example:\n  grpo bench-kernels --config bench/qwen3-0.6b.json --batches 1,64,256")]
 pub struct BenchKernels {
@@ -58,6 +58,22 @@ impl BenchKernels {
         let [forward, backward] = bench.attention(32, 704)?.map(|seconds| 1e3 * seconds);
         console::result(format!(
             "\ncausal attention, 32 x 704 tokens: forward {forward:.3} ms, backward {backward:.3} ms"
-        ))
+        ))?;
+        config.delta_net().map_or(Ok(()), |spec| time_delta_net(&bench, spec, &batches))
     }
+}
+
+fn time_delta_net(bench: &KernelBench, spec: DeltaNetSpec, batches: &[usize]) -> Result<()> {
+    console::result("\nDeltaNet decoding, one layer\n batch  step us     GB/s  with 3 drafts us  fold us")?;
+    for &batch in batches {
+        let timing = bench.delta_decode(spec, batch)?;
+        let rate = timing.bytes as f64 / timing.step / 1e9;
+        let [step, with_drafts, fold] =
+            [timing.step, timing.step_with_drafts, timing.fold].map(|seconds| 1e6 * seconds);
+        console::result(format!("{batch:6} {step:8.1} {rate:8.0} {with_drafts:17.1} {fold:8.1}"))?;
+    }
+    let [forward, backward] = bench.delta_net(spec, 3, [96, 640])?.map(|seconds| 1e3 * seconds);
+    console::result(format!(
+        "\nDeltaNet, 3 prompts of 96 tokens with 8 answers of 640: forward {forward:.3} ms, backward {backward:.3} ms"
+    ))
 }

@@ -66,6 +66,11 @@ impl Config {
         self.layers.iter().find_map(LayerSpec::delta_net)
     }
 
+    /// The layers that keep a recurrent state.
+    pub fn delta_net_layers(&self) -> usize {
+        self.layers.iter().filter_map(LayerSpec::delta_net).count()
+    }
+
     /// Whether the model computes with 1 more than this parameter holds.
     pub fn is_zero_centered(&self, param: Param) -> bool {
         self.zero_centered_norms

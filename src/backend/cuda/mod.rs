@@ -16,6 +16,7 @@ mod teacher;
 mod tests;
 mod tiles;
 mod transfer;
+mod waves;
 mod weights;
 
 use std::rc::Rc;

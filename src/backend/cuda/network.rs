@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::ops::{Attention, LogSoftmax, Lookup, Quantize, RmsNorm, Rope, SwiGlu};
+use super::ops::{Attention, DeltaNet, LogSoftmax, Lookup, Quantize, RmsNorm, Rope, SwiGlu};
 use super::runtime::Compiler;
 use super::weights::Weights;
 use crate::model::Config;
@@ -19,6 +19,7 @@ pub struct Kernels {
     pub norm: RmsNorm,
     pub rope: Rope,
     pub attention: Attention,
+    pub delta_net: Option<DeltaNet>,
     /// One for each layer.
     pub swiglu: Vec<SwiGlu>,
     pub softmax: LogSoftmax,
@@ -34,6 +35,7 @@ impl Network {
             norm: RmsNorm::new(compiler, config),
             rope: Rope::new(compiler, config.heads(), config.norm_eps),
             attention: Attention::new(compiler, config.heads()),
+            delta_net: config.delta_net().map(|spec| DeltaNet::new(compiler, spec, config.norm_eps)),
             lookup: Lookup::new(compiler, config.hidden, config.multipliers.embedding),
             swiglu: config.layers.iter().map(|layer| SwiGlu::new(compiler, layer.mlp.intermediate)).collect(),
             softmax: LogSoftmax::new(compiler, config),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::engine::{self, EngineBuffers};
 use super::learner::LearnerBuffers;
 use super::offload::HostState;
-use super::ops::layer_page_bytes;
+use super::ops::{DeltaNet, layer_page_bytes};
 use super::room::{GIB, HOST_OVERHEAD_BYTES, OVERHEAD_BYTES, Room};
 use super::runtime::Carver;
 use super::teacher::Teacher;
@@ -16,7 +16,7 @@ use super::transfer::TransferBuffers;
 use super::weights::{RunWeights, Weights};
 use crate::backend::{DoesNotFit, MemoryLimits, MemoryPlan, OptimizerPlace, PAGE_TOKENS, Planned, Setup, Workload};
 use crate::error::bad_input;
-use crate::model::{Config, Formats};
+use crate::model::{Config, DeltaNetSpec, Formats};
 
 /// A plan fills its limit, and the release that resumes it may carve a little more. `OVERHEAD_BYTES` has room for that.
 const RESUME_SLACK_BYTES: usize = 32 << 20;
@@ -91,20 +91,28 @@ impl Placed {
 
     fn planned(&self, plan: MemoryPlan) -> Planned {
         let MemoryPlan { host_optimizer, unmerged, .. } = self.choices;
+        let state_slots = engine::capacity(&self.setup, plan.kv_tokens).slots.unwrap_or(0);
         Planned {
-            plan: MemoryPlan { host_optimizer, unmerged, ..plan },
+            plan: MemoryPlan { state_slots, host_optimizer, unmerged, ..plan },
             bytes: Some(self.bytes(plan) as u64),
             host_bytes: self.host_bytes.map(|bytes| bytes as u64),
         }
     }
 
-    /// The largest KV pool that `budget` holds.
+    /// The largest KV pool that `budget` holds, with the state slots that go with it.
     fn kv_tokens(&self, budget: usize) -> usize {
-        let beside_pages = Carver::measure(|carver| EngineBuffers::carve(carver, &self.setup, 0));
+        let engine_bytes = |tokens| Carver::measure(|carver| EngineBuffers::carve(carver, &self.setup, tokens));
+        let room = budget - OVERHEAD_BYTES - self.weight_bytes;
         // Each layer's pages may be padded to an aligned start.
         let layers = self.setup.config.attention_layers();
-        let room = (budget - OVERHEAD_BYTES - self.weight_bytes - beside_pages).saturating_sub(256 * layers);
-        room / (layers * layer_page_bytes(self.setup.config.heads(), self.setup.kv)) * PAGE_TOKENS
+        let page_bytes = layers * layer_page_bytes(self.setup.config.heads(), self.setup.kv);
+        // Without state slots the upper bound itself fits.
+        let (mut fitting, mut most) = (0, (room - engine_bytes(0)).saturating_sub(256 * layers) / page_bytes);
+        while fitting < most {
+            let pages = (fitting + most).div_ceil(2);
+            if engine_bytes(pages * PAGE_TOKENS) <= room { fitting = pages } else { most = pages - 1 }
+        }
+        fitting * PAGE_TOKENS
     }
 }
 
@@ -202,9 +210,6 @@ fn refusal(setup: &Setup, room: Room, options: &[Placed], candidates: &[MemoryPl
 }
 
 pub fn check_shape(config: &Config) -> Result<()> {
-    if config.delta_net().is_some() {
-        return Err(bad_input!("Qwen3.5 is not supported on a GPU"));
-    }
     let intermediates = config.layers.iter().map(|layer| ("intermediate_size", layer.mlp.intermediate, 1 << 20));
     let qkv = ("the width of q, k and v together", config.heads().qkv_width(), 16384);
     for (name, size, most) in [("hidden_size", config.hidden, 8192), qkv].into_iter().chain(intermediates) {
@@ -213,6 +218,25 @@ pub fn check_shape(config: &Config) -> Result<()> {
                 "{name} is {size} in this model, but the GPU kernels take multiples of 64 up to {most}"
             ));
         }
+    }
+    config.delta_net().map_or(Ok(()), check_delta_net)
+}
+
+fn check_delta_net(spec: DeltaNetSpec) -> Result<()> {
+    for (name, size, taken) in [
+        ("linear_key_head_dim", spec.key_dim, DeltaNet::HEAD_DIM),
+        ("linear_value_head_dim", spec.value_dim, DeltaNet::HEAD_DIM),
+        ("linear_conv_kernel_dim", spec.conv_taps, DeltaNet::TAPS),
+    ] {
+        if size != taken {
+            return Err(bad_input!("{name} is {size} in this model, but the GPU kernels take only {taken}"));
+        }
+    }
+    let (heads, multiple) = (spec.value_heads, DeltaNet::HEAD_MULTIPLE);
+    if !heads.is_multiple_of(multiple) {
+        return Err(bad_input!(
+            "linear_num_value_heads is {heads} in this model, but the GPU kernels take multiples of {multiple}"
+        ));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::matrix::{Adapter, Adapters, Factor, Matrix, MatrixTraining, Storage, matrix_parts, matrix_shape};
 use super::offload::HostState;
-use super::ops::{AdamState, MatrixShape, Rotation, UnitFormat};
+use super::ops::{AdamState, DeltaVectors, MatrixShape, Rotation, UnitFormat};
 use super::runtime::{Buffer, Carver, Half};
 use crate::backend::{Lora, Setup};
 use crate::model::{AttentionSpec, Joined, Key, LayerSpec, Layout, Param, Role, Rotary, TensorSpec};
@@ -146,6 +146,11 @@ impl Weights {
     /// A layer's q and k norms, or its qkv bias. No family has both.
     pub fn head_vectors(&self, layer: usize) -> Option<Vector> {
         [Param::QkNorm, Param::QkvBias].iter().find_map(|param| self.vectors.get(&param.of_layer(layer))).copied()
+    }
+
+    pub fn delta_vectors(&self, layer: usize) -> DeltaVectors<Vector> {
+        let params = DeltaVectors { conv: Param::DeltaConv, decay: Param::DeltaDecay, norm: Param::DeltaNorm };
+        params.map(|param| self.vector(param.of_layer(layer)))
     }
 
     pub fn rotation(&self, layer: usize, spec: &AttentionSpec) -> Rotation {

@@ -20,7 +20,7 @@ pub struct PassCost {
     /// Of the matrices that a token is multiplied by.
     pub weights: usize,
     pub weight_bytes: usize,
-    /// What attention reads for the batch.
+    /// What the mixers read for the batch: KV pages, and recurrent states.
     pub kv_bytes: usize,
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::CudaEngine;
 use super::layers::Attend;
-use crate::backend::cuda::ops::{Attended, PagedRows};
+use crate::backend::cuda::ops::{Attended, PagedLayer, PagedRows};
 use crate::backend::cuda::tiles::Tiles;
 use crate::backend::{Append, PAGE_TOKENS, Packed};
 
@@ -44,10 +44,11 @@ impl CudaEngine<'_> {
         }
         let (gpu, buffers, room) = (&self.context.gpu, &self.parts.buffers, &self.parts.buffers.prefill);
         let (positions, slots) = (gpu.upload(&positions, room.positions)?, gpu.upload(&slots, room.slots)?);
-        self.run_layers(gpu.upload(&tokens, room.tokens)?, &|layer| {
+        let attend = |layer: PagedLayer| {
             self.network.kernels.rope.forward(gpu, buffers.projected, positions, layer.rotation, room.qkv)?;
             self.parts.store_kv.run(gpu, room.qkv, slots, layer)?;
             attend(layer)
-        })
+        };
+        self.run_layers(gpu.upload(&tokens, room.tokens)?, &attend, &self.scan_given(appends)?)
     }
 }

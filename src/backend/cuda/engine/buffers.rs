@@ -1,12 +1,13 @@
 //! What the engine keeps in the arena during a rollout.
 
+use super::delta_net::DeltaNetBuffers;
 use crate::backend::cuda::ops::{
     AttentionTile, Cascades, DecodeRow, DraftBuffers, FoldedStream, LoraShrink, PagedTile, SampleBuffers,
     layer_page_bytes, logits_stride,
 };
 use crate::backend::cuda::runtime::{Buffer, Carver, Half};
 use crate::backend::{Capacity, PAGE_TOKENS, Setup};
-use crate::model::{AttentionSpec, Mixer};
+use crate::model::{AttentionSpec, LayerSpec, Mixer};
 
 /// A batch is padded to one of these sizes, with graphs or without, so that both give the same bits.
 pub fn bucket(rows: usize) -> usize {
@@ -22,7 +23,7 @@ pub fn capacity(setup: &Setup, kv_tokens: usize) -> Capacity {
     let answers = setup.workload.prompts * setup.workload.answers_per_prompt;
     Capacity {
         pages: kv_tokens / PAGE_TOKENS,
-        slots: None,
+        slots: setup.config.delta_net().map(|_| setup.workload.state_slots(kv_tokens)),
         // Evaluation has more prompts than a small step, and past 1,024 rows a batch gains no speed.
         batch: bucket(answers.clamp(256, 1024)),
         append_tokens: setup.workload.longest_prompt.max(4096),
@@ -43,7 +44,14 @@ pub fn pages_per_row(setup: &Setup) -> usize {
 
 /// A layer's mixer, with what it remembers of earlier tokens.
 pub enum MixerCache {
-    Attention { spec: AttentionSpec, pages: Buffer<u8> },
+    Attention {
+        spec: AttentionSpec,
+        pages: Buffer<u8>,
+    },
+    /// Its place among the layers of the `StatePool`.
+    DeltaNet {
+        index: usize,
+    },
 }
 
 pub struct EngineBuffers {
@@ -52,9 +60,10 @@ pub struct EngineBuffers {
     pub kv_token_bytes: usize,
     /// One for each layer.
     pub caches: Vec<MixerCache>,
+    pub delta_net: Option<DeltaNetBuffers>,
     /// `[rows, hidden]`
     pub stream: FoldedStream,
-    /// `[rows, qkv_width]`, before RoPE.
+    /// `[rows, width]`: the output of a mixer's first product.
     pub projected: Buffer<f32>,
     /// `[rows, q_width]`
     pub attended: Buffer<Half>,
@@ -111,18 +120,24 @@ impl EngineBuffers {
     pub fn carve(carver: &mut Carver, setup: &Setup, kv_tokens: usize) -> Self {
         let (config, heads, capacity) = (&setup.config, setup.config.heads(), capacity(setup, kv_tokens));
         let (batch, rows) = (capacity.batch, capacity.append_tokens.max(capacity.batch));
-        let caches = config.layers.iter().map(|layer| match layer.mixer {
+        let caches = config.layers.iter().enumerate().map(|(index, layer)| match layer.mixer {
             Mixer::Attention(spec) => {
                 MixerCache::Attention { spec, pages: carver.take(capacity.pages * layer_page_bytes(heads, setup.kv)) }
             }
-            Mixer::DeltaNet(_) => unreachable!("the plan refuses it"),
+            Mixer::DeltaNet(_) => {
+                MixerCache::DeltaNet { index: config.layers[..index].iter().filter_map(LayerSpec::delta_net).count() }
+            }
         });
+        let caches = caches.collect();
+        let delta_net = DeltaNetBuffers::carve(carver, setup, capacity, rows);
+        let delta_stride = delta_net.as_ref().map_or(0, |buffers| buffers.stride);
         Self {
             capacity,
             kv_token_bytes: config.attention_layers() * layer_page_bytes(heads, setup.kv) / PAGE_TOKENS,
-            caches: caches.collect(),
+            caches,
+            delta_net,
             stream: FoldedStream::carve(carver, rows * config.hidden),
-            projected: carver.take(rows * heads.qkv_width()),
+            projected: carver.take(rows * heads.qkv_width().max(delta_stride)),
             attended: carver.take(rows * heads.q_width()),
             activated: carver.take(rows * config.intermediate()),
             shrunk: carver.take(rows * setup.unmerged_lora().map_or(0, |lora| LoraShrink::width(lora.rank))),

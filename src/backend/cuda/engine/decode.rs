@@ -12,6 +12,7 @@ impl CudaEngine<'_> {
     pub(super) fn burst(&mut self, rows: &[Row<'_>], stop_ids: &[u32]) -> Result<Burst> {
         let (gpu, sample) = (&self.context.gpu, self.parts.buffers.decode.sample);
         let batch = self.upload_rows(rows)?;
+        self.name_slots(rows, batch)?;
         sample.start_burst(gpu, rows, stop_ids, self.network.config.multipliers.logits_divisor)?;
         let shape = GraphShape {
             bucket: batch.rows.len(),
@@ -35,6 +36,8 @@ impl CudaEngine<'_> {
         }
         burst.rows = sample.read_burst(gpu, rows.len())?;
         burst.accepted_drafts = self.observe_drafts(shape.slots.is_some())?;
+        // Last, so that the card folds while the host plans the next burst.
+        self.fold_states(rows.len(), batch)?;
         Ok(burst)
     }
 
@@ -54,9 +57,10 @@ impl CudaEngine<'_> {
         truncates: bool,
     ) -> Result<()> {
         let (gpu, parts, workspace) = (&self.context.gpu, &*self.parts, self.context.workspace);
-        self.run_layers(sample.tokens.first(samplers.len()), &|layer| {
+        let attend = |layer| {
             parts.decode_attention.attend(gpu, parts.buffers.projected, batch, layer, parts.buffers.attended, workspace)
-        })?;
+        };
+        self.run_layers(sample.tokens.first(samplers.len()), &attend, &|layer| self.step_states(batch, layer))?;
         self.run_head(samplers.len())?;
         if truncates {
             parts.sample.truncate(gpu, parts.buffers.decode.logits, samplers, sample)?;

@@ -1,11 +1,11 @@
-//! The model as the engine runs it. A layer is four products and attention: each norm is folded into the product that
-//! writes the stream and the one that reads it (see folded_norm.cuh).
+//! The model as the engine runs it. A layer is four products and its mixer's kernel: each norm is folded into the
+//! product that writes the stream and the one that reads it (see folded_norm.cuh).
 
 use anyhow::Result;
 
 use super::CudaEngine;
 use super::buffers::MixerCache;
-use crate::backend::cuda::ops::{Output, PagedLayer, logits_stride};
+use crate::backend::cuda::ops::{DeltaLayer, Output, PagedLayer, logits_stride};
 use crate::backend::cuda::runtime::{Buffer, Operand, Product};
 use crate::model::{Key, Param};
 
@@ -14,9 +14,11 @@ const LARGEST_OWN_HEAD_BATCH: usize = 128;
 
 /// Takes `EngineBuffers::projected` to `attended`, and caches the new keys and values.
 pub(super) type Attend<'a> = &'a dyn Fn(PagedLayer) -> Result<()>;
+/// Takes `EngineBuffers::projected` to DeltaNet's output, and moves the states on.
+pub(super) type Recur<'a> = &'a dyn Fn(DeltaLayer) -> Result<()>;
 
 impl CudaEngine<'_> {
-    pub(super) fn run_layers(&self, tokens: Buffer<u32>, attend: Attend<'_>) -> Result<()> {
+    pub(super) fn run_layers(&self, tokens: Buffer<u32>, attend: Attend<'_>, recur: Recur<'_>) -> Result<()> {
         let (buffers, weights, rows) = (&self.parts.buffers, &self.network.weights, tokens.len());
         let embedding = weights.matrix(Key::EMBEDDING).for_engine();
         self.parts.embed.run(&self.context.gpu, embedding, tokens, self.norm_before(0), buffers.stream)?;
@@ -26,6 +28,7 @@ impl CudaEngine<'_> {
                     let paged = PagedLayer { pages: *pages, rotation: weights.rotation(layer, spec) };
                     self.attention_block(layer, rows, || attend(paged))?;
                 }
+                MixerCache::DeltaNet { index } => self.delta_net_block(layer, *index, rows, recur)?,
             }
             self.mlp_block(layer, rows)?;
         }
@@ -42,6 +45,14 @@ impl CudaEngine<'_> {
             rows,
             Output::Residual { input: buffers.attended, next_norm },
         )
+    }
+
+    fn delta_net_block(&self, layer: usize, index: usize, rows: usize, recur: Recur<'_>) -> Result<()> {
+        let (weights, (_, buffers)) = (&self.network.weights, self.delta_net()?);
+        self.multiply(Param::DeltaIn.of_layer(layer), rows, Output::Store(self.parts.buffers.projected))?;
+        recur(buffers.pool.layer(index, weights.delta_vectors(layer).map(|vector| vector.values)))?;
+        let next_norm = weights.vector(Param::MlpNorm.of_layer(layer)).values;
+        self.multiply(Param::DeltaOut.of_layer(layer), rows, Output::Residual { input: buffers.rows.gated, next_norm })
     }
 
     fn mlp_block(&self, layer: usize, rows: usize) -> Result<()> {

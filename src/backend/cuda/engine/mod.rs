@@ -3,6 +3,7 @@
 mod append;
 mod buffers;
 mod decode;
+mod delta_net;
 mod layers;
 mod speculate;
 
@@ -12,6 +13,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 pub use self::buffers::{EngineBuffers, bucket, capacity, pages_per_row};
+use self::delta_net::DeltaNetKernels;
 use super::Context;
 use super::network::Network;
 use super::ops::{DecodeAttention, Drafter, Embed, LoraShrink, Matmul, PagedPrefill, Sample, StoreKv};
@@ -30,6 +32,7 @@ pub struct EngineParts {
     store_kv: StoreKv,
     decode_attention: DecodeAttention,
     paged_prefill: PagedPrefill,
+    delta_net: Option<DeltaNetKernels>,
     sample: Sample,
     drafter: Option<Drafter>,
     /// Larger batches decode eagerly.
@@ -80,6 +83,7 @@ impl EngineParts {
                 longest_prefix,
                 setup.draft,
             ),
+            delta_net: DeltaNetKernels::new(compiler, setup),
             sample: Sample::new(compiler, config.vocab),
             matmul: Matmul::new(
                 compiler,

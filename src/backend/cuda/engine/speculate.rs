@@ -43,11 +43,12 @@ impl CudaEngine<'_> {
         let multiplied = matrices.filter(|(key, _)| key.layer.is_some() || **key == config.head());
         let tokens: usize =
             rows.iter().map(|row| row.cache.own.tokens + row.cache.prefix.tokens / PREFIX_DISCOUNT).sum();
+        let state_bytes = self.parts.buffers.delta_net.as_ref().map_or(0, |buffers| buffers.pool.row_step_bytes());
         PassCost {
             layers: config.layers.len(),
             weights: multiplied.clone().map(|(_, matrix)| matrix.elements()).sum(),
             weight_bytes: multiplied.map(|(_, matrix)| matrix.shape.bytes()).sum(),
-            kv_bytes: tokens * self.parts.buffers.kv_token_bytes,
+            kv_bytes: tokens * self.parts.buffers.kv_token_bytes + rows.len() * state_bytes,
         }
     }
 

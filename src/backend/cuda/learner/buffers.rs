@@ -1,6 +1,7 @@
 //! What the learner keeps in the arena during an update.
 
 use super::attention::{AttentionActivations, AttentionScratch};
+use super::delta_net::{DeltaNetActivations, DeltaNetBuffers};
 use super::head::HeadBuffers;
 use super::mlp::MlpActivations;
 use crate::backend::cuda::matrix::matrix_shape;
@@ -25,6 +26,7 @@ pub struct Batch {
 
 pub enum MixerActivations {
     Attention(AttentionActivations),
+    DeltaNet(DeltaNetActivations),
 }
 
 /// What one layer's forward pass leaves for its backward pass.
@@ -50,9 +52,10 @@ pub struct LearnerBuffers {
     pub d_stream: ResidualGradient,
     /// `[rows, hidden]`: by a norm's output.
     pub d_normed: Buffer<Half>,
-    /// `[rows, q_width or intermediate]`: by the input of a block's last product.
+    /// `[rows, q_width, value_width or intermediate]`: by the input of a block's last product.
     pub d_inner: Buffer<Half>,
     pub attention: AttentionScratch,
+    pub delta_net: Option<DeltaNetBuffers>,
     /// For a vector's gradient, and the gradient's norm.
     pub partials: Buffer<f32>,
     /// `[rows, LoRA's rank]`
@@ -67,7 +70,7 @@ impl LayerActivations {
             Mixer::Attention(spec) => {
                 MixerActivations::Attention(AttentionActivations::carve(carver, spec, rows, hidden))
             }
-            Mixer::DeltaNet(_) => unreachable!("the plan refuses it"),
+            Mixer::DeltaNet(spec) => MixerActivations::DeltaNet(DeltaNetActivations::carve(carver, spec, rows, hidden)),
         };
         Self { mixer, middle: carver.take(rows * hidden), mlp: MlpActivations::carve(carver, spec.mlp, rows, hidden) }
     }
@@ -81,6 +84,7 @@ impl LearnerBuffers {
         let (config, heads, rows) = (&setup.config, setup.config.heads(), plan.micro_batch_tokens);
         let backward_rows = if trains { rows } else { 0 };
         let d_stream = backward_rows * config.hidden;
+        let value_width = config.delta_net().map_or(0, |spec| spec.value_width());
         let layer = |carver: &mut Carver, spec| LayerActivations::carve(carver, spec, rows, config.hidden);
         let layers = if plan.recompute {
             let sizes = config.layers.iter().map(|spec| Carver::measure(|carver| layer(carver, spec)));
@@ -114,8 +118,9 @@ impl LearnerBuffers {
             head: HeadBuffers::carve(carver, config, plan),
             d_stream: ResidualGradient { f32: carver.take(d_stream), half: carver.take(d_stream) },
             d_normed: carver.take(d_stream),
-            d_inner: carver.take(backward_rows * heads.q_width().max(config.intermediate())),
+            d_inner: carver.take(backward_rows * heads.q_width().max(value_width).max(config.intermediate())),
             attention: AttentionScratch::carve(carver, heads, rows),
+            delta_net: config.delta_net().map(|spec| DeltaNetBuffers::carve(carver, spec, rows, backward_rows)),
             partials: carver.take(SumRows::MAX_ROWS * config.hidden.max(heads.qkv_width())),
             low_rank: carver.take(rows * setup.lora().map_or(0, |lora| lora.rank)),
             dequantized: carver.take(largest_quantized_only(setup)),

@@ -4,6 +4,7 @@
 
 mod attention;
 mod buffers;
+mod delta_net;
 mod head;
 mod linear;
 mod mlp;

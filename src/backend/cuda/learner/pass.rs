@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::buffers::{Batch, LearnerBuffers, MixerActivations};
+use super::delta_net::DeltaNetBuffers;
 use crate::backend::cuda::Context;
 use crate::backend::cuda::network::{Kernels, Network};
 use crate::backend::cuda::ops::{Lookup, ResidualGradient, RowScores, VectorGradient};
@@ -23,6 +24,7 @@ pub struct Pass<'a> {
     pub buffers: &'a LearnerBuffers,
     /// Each buffer is as long as this micro-batch needs.
     pub batch: Batch,
+    pub delta_net: Option<DeltaNetBuffers>,
     /// `Packed::scored`
     pub scored: &'a [Range<usize>],
     /// All that divides the logits: the sampling temperature, and the model's own divisor.
@@ -48,8 +50,9 @@ impl<'a> Pass<'a> {
             key_tiles: gpu.upload(&tiles.keys, room.key_tiles)?,
             scores: RowScores { targets, ..room.scores }.slice(0, targets.len()),
         };
+        let delta_net = buffers.delta_net.as_ref().map(|room| room.upload(gpu, &packed.segments)).transpose()?;
         let temperature = temperature * config.multipliers.logits_divisor;
-        Ok(Self { gpu, blas, config, weights, kernels, buffers, batch, scored: &packed.scored, temperature })
+        Ok(Self { gpu, blas, config, weights, kernels, buffers, batch, delta_net, scored: &packed.scored, temperature })
     }
 
     /// Only the backward pass reads it.
@@ -79,6 +82,7 @@ impl<'a> Pass<'a> {
         let (input, kept) = (self.buffers.residuals[layer], &self.buffers.layers[layer]);
         match &kept.mixer {
             MixerActivations::Attention(attention) => self.attention_forward(layer, attention, input, kept.middle)?,
+            MixerActivations::DeltaNet(delta_net) => self.delta_net_forward(layer, delta_net, input, kept.middle)?,
         }
         self.mlp_activate(layer, &kept.mlp, kept.middle)
     }
@@ -92,10 +96,10 @@ impl<'a> Pass<'a> {
                 self.activate_layer(layer)?;
             }
             self.mlp_backward(layer, &kept.mlp, kept.middle)?;
+            let input = buffers.residuals[layer];
             match &kept.mixer {
-                MixerActivations::Attention(attention) => {
-                    self.attention_backward(layer, attention, buffers.residuals[layer])?;
-                }
+                MixerActivations::Attention(attention) => self.attention_backward(layer, attention, input)?,
+                MixerActivations::DeltaNet(delta_net) => self.delta_net_backward(layer, delta_net, input)?,
             }
         }
         let Some(d_embedding) = self.d_matrix(self.weights.matrix(Key::EMBEDDING)) else { return Ok(()) };

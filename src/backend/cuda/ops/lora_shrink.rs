@@ -5,8 +5,8 @@ use anyhow::Result;
 use crate::backend::Lora;
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, kernels};
 
-/// Queries, keys and values.
-pub(super) const MAX_ADAPTERS: usize = 3;
+/// The tensors of DeltaNet's first product.
+pub(super) const MAX_ADAPTERS: usize = 4;
 /// One mma's tile.
 const TILE_RANKS: usize = 16;
 const TILE_TOKENS: usize = 8;

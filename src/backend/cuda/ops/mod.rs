@@ -8,6 +8,9 @@ mod attention;
 mod cascade;
 mod convert;
 mod decode_attention;
+mod delta_buffers;
+mod delta_decode;
+mod delta_net;
 mod draft;
 mod embed;
 mod folded_stream;
@@ -32,9 +35,12 @@ pub use adamw::{AdamState, AdamW};
 pub use attention::{Attended, Attention, AttentionTile};
 pub use cascade::Cascades;
 pub use convert::Convert;
-#[cfg(test)]
-pub use decode_attention::SlotSpan;
-pub use decode_attention::{DecodeAttention, DecodeBatch, DecodeRow, Fed};
+pub use decode_attention::{DecodeAttention, DecodeBatch, DecodeRow, Fed, SlotSpan};
+pub use delta_buffers::{
+    Chunked, DeltaChunk, DeltaRows, DeltaScratch, DeltaSegment, DeltaVectors, DeltaWeights, layer_state_bytes,
+};
+pub use delta_decode::{DeltaDecode, DeltaLayer, StatePool};
+pub use delta_net::{DeltaNet, DeltaPass};
 pub use draft::{DraftBuffers, Drafter};
 pub use embed::Embed;
 pub use folded_stream::FoldedStream;

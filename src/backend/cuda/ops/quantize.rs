@@ -37,7 +37,7 @@ kernels! {
 const BLOCK_LANES: usize = 16;
 const UNIT_LANES: usize = 32;
 
-/// Rows of a matrix that share a format. They start at a whole band, and are stored in ascending order.
+/// Rows of a matrix that share a format. They start at a whole or a half band, and are stored in ascending order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rows {
     pub range: Range<usize>,

@@ -32,8 +32,7 @@ impl SumRows {
     pub fn run(&self, gpu: &Gpu, rows: usize, gradient: VectorGradient) -> Result<()> {
         let Some(total) = gradient.total else { return Ok(()) };
         let width = total.len();
-        assert!(width.is_multiple_of(BLOCK_COLUMNS));
         let params = SumRowsParams { partials: gradient.partials.first(rows * width), total, rows, width };
-        self.0.launch(gpu, Grid::line(width / BLOCK_COLUMNS), params)
+        self.0.launch(gpu, Grid::line(width.div_ceil(BLOCK_COLUMNS)), params)
     }
 }

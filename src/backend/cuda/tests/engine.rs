@@ -191,3 +191,14 @@ fn graphs_and_eager_decoding_give_the_same_bits() {
         );
     }
 }
+
+/// With two DeltaNet layers, and slots for only two answers at a time.
+#[test]
+#[ignore = "needs a GPU"]
+fn delta_net_matches_the_cpu_with_few_slots_and_an_adapter_on_a_files_blocks() {
+    let config = hybrid_with(json!({"num_hidden_layers": 3}));
+    let file = Prequantized::new(&WEIGHTS, &config, &[Format::Q8_0, Format::Q4K, Format::Q5_0]);
+    let mut setup = Setup { weights: file.formats.clone(), training: Some(unmerged(8)), ..setup(config) };
+    (setup.workload.max_tokens, setup.memory.kv_tokens) = (512, Some(1200));
+    assert!(gap(&setup, &file) < BF16_GAP);
+}

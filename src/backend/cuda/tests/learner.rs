@@ -138,13 +138,16 @@ fn fp16_matches_the_cpu() {
 #[ignore = "needs a GPU"]
 fn lora_matches_the_cpu() {
     matches_the_cpu(&with(&configs()[0], LORA));
+    matches_the_cpu(&with(&hybrid(), LORA));
     matches_the_cpu(&with(&configs()[1], Training { lora: Some(Lora { rank: 3, alpha: 4.0, merged: true }), ..LORA }));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_base_that_is_held_once_matches_the_cpu() {
-    for (config, format, rank) in [(0, Format::Q4K, 16), (2, Format::Native, 3), (4, Format::Q8K, 8)] {
+    for (config, format, rank) in
+        [(0, Format::Q4K, 16), (2, Format::Native, 3), (4, Format::Q8K, 8), (6, Format::Q4K, 8)]
+    {
         matches_the_cpu(&Setup { weights: format.into(), ..with(&configs()[config], unmerged(rank)) });
     }
 }
@@ -163,8 +166,9 @@ fn matched_training_matches_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn recomputation_changes_no_bit() {
-    for card in cards() {
-        let setup = with(&configs()[0], Training::default());
+    for (card, config) in cards().into_iter().flat_map(|card| [(card.clone(), configs()[0].clone()), (card, hybrid())])
+    {
+        let setup = with(&config, Training::default());
         let [kept, recomputed] = [false, true].map(|recompute| {
             let plan = MemoryPlan { micro_batch_tokens: 768, kv_tokens: 1024, recompute, ..MemoryPlan::default() };
             update(Box::new(CudaBackend::load(&card, &setup, plan, &SmallBiases).unwrap()), &setup)
@@ -212,7 +216,7 @@ fn a_teacher_of_another_shape_matches_the_cpu_and_leaves_the_student_alone() {
     let (prompt, answers) = (tokens(1, 90), [150, 33].map(|len| Sequence::of(&tokens(len as u64, len))));
     let batch = Packed::new(&[SharedPrompt { prompt: &prompt, sequences: answers.iter().collect() }]);
     let (alone, checks) = (with(&configs()[1], Training::default()), Checks::default());
-    for (config, weights) in [(0, Format::Native), (2, Format::Q4K), (4, Format::Q8K)] {
+    for (config, weights) in [(0, Format::Native), (2, Format::Q4K), (4, Format::Q8K), (6, Format::Q6K)] {
         let teacher = Some(TeacherSetup { config: configs()[config].clone(), weights: weights.into() });
         let setup = Setup { teacher, ..alone.clone() };
         let score = |backend: &mut dyn Backend| {

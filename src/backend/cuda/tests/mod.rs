@@ -4,6 +4,7 @@ mod attention;
 mod checks;
 mod compile;
 mod decode_attention;
+mod delta_net;
 mod draft;
 mod embed;
 mod engine;
@@ -71,6 +72,20 @@ fn gated_attention(heads: [usize; 3]) -> Config {
     config_with(Family::Qwen35, 256, heads, json!({"model_type": "qwen3_5_text", "full_attention_interval": 1}))
 }
 
+/// Qwen3.5 with one DeltaNet layer, and then one of attention.
+fn hybrid() -> Config {
+    hybrid_with(json!({}))
+}
+
+fn hybrid_with(changes: Value) -> Config {
+    let mut keys = json!({
+        "model_type": "qwen3_5_text", "full_attention_interval": 2,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 8,
+    });
+    keys.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config_with(Family::Qwen35, 256, [8, 2, 256], keys)
+}
+
 /// Every kind of arithmetic and head size, with 2, 7, 3, 9, 4, 1 and 4 query heads to a KV head.
 fn configs() -> [Config; 7] {
     let multipliers = json!({
@@ -87,7 +102,7 @@ fn configs() -> [Config; 7] {
         config(Family::Qwen2, 128, [9, 1, 128]),
         config_with(Family::Granite, 256, [4, 1, 64], multipliers),
         config_with(Family::SmolLm3, 128, [2, 2, 128], yarn_in_one_layer),
-        gated_attention([8, 2, 256]),
+        hybrid(),
     ]
 }
 

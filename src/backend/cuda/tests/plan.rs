@@ -111,3 +111,26 @@ fn a_quantized_base_fits_the_cards_that_people_own() {
         plan_for_size(&setup, gib).unwrap_or_else(|error| panic!("{size}: {error}"));
     }
 }
+
+fn qwen35(gib: Option<f64>) -> Setup {
+    let config = Config::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("bench/qwen3.5-0.8b.json")).unwrap();
+    Setup { config, ..qwen3("0.6b", false, gib, 1024) }
+}
+
+#[test]
+fn state_slots_share_the_pool_with_pages_and_shrink_with_it() {
+    assert_eq!(plan(&qwen35(None), H100).unwrap().plan.state_slots, 256 + 32);
+    assert_eq!(plan(&qwen3("0.6b", false, None, 1024), H100).unwrap().plan.state_slots, 0);
+    let cramped = plan(&qwen35(Some(16.0)), H100).unwrap();
+    let spare = (16 << 30) - cramped.bytes.unwrap();
+    // One more answer would take at most two slots of 20 MB, and what it holds aside.
+    assert!((2..256).contains(&cramped.plan.state_slots) && spare < 50 << 20, "{cramped}");
+}
+
+#[test]
+fn a_delta_net_that_the_kernels_do_not_take_is_refused_by_key() {
+    for (key, size) in [("linear_key_head_dim", 64), ("linear_conv_kernel_dim", 3), ("linear_num_value_heads", 4)] {
+        let message = refusal(&setup(hybrid_with(json!({key: size}))));
+        assert!(message.starts_with(&format!("{key} is {size} in this model")), "{message}");
+    }
+}

@@ -1,5 +1,7 @@
 //! Times kernels as they run in a step: in a graph, on random data, and over more memory than L2 holds.
 
+mod delta_net;
+
 use std::rc::Rc;
 use std::time::Instant;
 
