@@ -30,7 +30,13 @@ from conversation_agent import TOOLS
 GRANITE, SMOLLM3 = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"
 ANSWER = "It comes to five."
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
+PARAMETERS = (
+    "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>\n3\n</parameter>\n</function>\n"
+    "</tool_call>"
+)
 THOUGHT = "<think>\nTwo and three.\n</think>\n\n"
+# Qwen3.5's prompt has opened it.
+THOUGHT_END = THOUGHT.removeprefix("<think>\n")
 CHATML = ("<|im_end|>", "<|im_start|>")
 LLAMA = ("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
 MISTRAL = ("</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]")
@@ -58,6 +64,8 @@ CASES = {
     "qwen2.5": Case(GRANITE, "qwen2_5", CHATML),
     "qwen3": Case(GRANITE, "qwen3", CHATML, (THOUGHT + ANSWER, THOUGHT + TAGGED)),
     "qwen3-no-think": Case(GRANITE, "qwen3", CHATML, thinking=False, extends=False),
+    "qwen3.5": Case(GRANITE, "qwen3_5_think", CHATML, (THOUGHT_END + ANSWER, THOUGHT_END + PARAMETERS)),
+    "qwen3.5-no-think": Case(GRANITE, "qwen3_5_nothink", CHATML, (ANSWER, PARAMETERS), thinking=False),
     "llama3.1": Case(GRANITE, "llama3_1", LLAMA, (ANSWER, '{"name": "add", "parameters": {"a": 2, "b": 3}}')),
     "llama3.2": Case(GRANITE, "llama3_2", LLAMA, (ANSWER, '{"name": "add", "parameters": {"a": 2, "b": 3}}')),
     "mistral": Case(GRANITE, "mistral_medium_3_5", MISTRAL, (ANSWER, '[TOOL_CALLS]add[ARGS]{"a": 2, "b": 3}')),

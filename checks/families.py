@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Regex, pre_tokenizers
 
 Config = dict[str, Any]
 
@@ -116,6 +117,13 @@ def as_published(text: Config, **tower: int) -> Config:
         "vision_config": vision | {"patch_size": 2, "out_hidden_size": text["hidden_size"]} | tower,
         "tie_word_embeddings": text["tie_word_embeddings"],
     }
+
+
+def qwen35_splitter() -> Any:
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX  # Only in newer releases.
+
+    split = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def auto_class(config: transformers.PreTrainedConfig) -> Any:

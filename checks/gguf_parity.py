@@ -71,6 +71,7 @@ PUBLISHED_ROPE = families.MINISTRAL3["rope_parameters"] | {
 }
 FAMILIES = {
     "qwen3": QWEN3,
+    "qwen3_5": families.as_published(SIZES | families.QWEN35 | {"layer_types": 2 * families.QWEN35["layer_types"]}),
     "qwen2": SIZES | {"model_type": "qwen2"},
     "llama3": LLAMA | families.LLAMA3_ROPE,
     "smollm3": SIZES | families.SMOLLM3 | {"no_rope_layers": [1, 1, 1, 0]},
@@ -95,9 +96,30 @@ CASES = {
 }
 
 
+def parse_options(description: str, cases: list[str], *switches: tuple[str, str]) -> argparse.Namespace:
+    """`switches` are a check's own flags, each with its help."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("grpo")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
+    for flag, meaning in switches:
+        parser.add_argument(flag, action="store_true", help=meaning)
+    parser.add_argument("cases", nargs="*", metavar="CASE", default=cases, help=", ".join(cases))
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.cases if name not in cases]:
+        parser.error(f"no case is called {unknown[0]}")
+    return options
+
+
+def local_copy(options: argparse.Namespace, hub_id: str) -> str | None:
+    return str(options.models.resolve() / hub_id.split("/")[1]) if options.models else None
+
+
 def make_model(folder: pathlib.Path, config: Config, source: str) -> None:
     """A vocabulary that is smaller than the tokenizer's takes its first tokens, and spare rows as Qwen has."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if config["model_type"] == "qwen3_5":
+        tokenizer.backend_tokenizer.pre_tokenizer = families.qwen35_splitter()
     tokenizer.save_pretrained(folder)
     model = families.random_model(config)
     text_config = model.config.get_text_config()
@@ -113,7 +135,7 @@ def make_model(folder: pathlib.Path, config: Config, source: str) -> None:
 
 def sample_and_export(options: argparse.Namespace, case: Case, folder: pathlib.Path) -> list[dict[str, Any]]:
     """Writes model.gguf, and returns what its weights sampled in `grpo`."""
-    source = str(options.models.resolve() / case.source.split("/")[1]) if options.models else case.source
+    source = local_copy(options, case.source) or case.source
     if case.config:
         make_model(folder / "model", case.config, source)
     (folder / "train.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in QUESTIONS))
@@ -156,6 +178,14 @@ def logprob(post: Post, context: list[int], token: int, batched: bool = False) -
     return float(reported["logprob"])
 
 
+def gaps_to_llama_cpp(post: Post, sample: dict[str, Any], batched: bool = False) -> list[float]:
+    answer, gaps = sample["completion_ids"], []
+    for index, ours in enumerate(sample["logprobs"]):
+        if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index], batched)) is not None:
+            gaps.append(abs(theirs - ours))
+    return gaps
+
+
 def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bool:
     samples = sample_and_export(options, CASES[name], folder)
     gaps, same_prompts = [], True
@@ -165,11 +195,7 @@ def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bo
             messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
             text = post("apply-template", {"messages": messages})["prompt"]
             same_prompts &= post("tokenize", {"content": text, "add_special": True})["tokens"] == sample["prompt_ids"]
-            answer = sample["completion_ids"]
-            for index, ours in enumerate(sample["logprobs"]):
-                theirs = logprob(post, sample["prompt_ids"] + answer[:index], answer[index], options.batched)
-                if theirs is not None:
-                    gaps.append(abs(theirs - ours))
+            gaps += gaps_to_llama_cpp(post, sample, options.batched)
     gap = statistics.mean(gaps)
     passed = same_prompts and gap <= CASES[name].limit
     verdict = "ok" if passed else "FAILED"
@@ -178,16 +204,10 @@ def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("grpo")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
-    parser.add_argument("--batched", action="store_true", help="through BLAS, which rounds no activations; slow")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    options = parser.parse_intermixed_args()
+    options = parse_options(__doc__, list(CASES), ("--batched", "through BLAS, which rounds no activations; slow"))
     families.silence_transformers()
     passed = True
-    for name in options.cases or CASES:
+    for name in options.cases:
         with tempfile.TemporaryDirectory() as folder:
             passed &= run_case(options, name, pathlib.Path(folder))
     sys.exit(not passed)

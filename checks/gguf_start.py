@@ -19,18 +19,36 @@ import gguf
 import huggingface_hub
 
 import families
-from gguf_parity import FAMILIES, QUANTIZED_LIMIT, QUESTIONS, SMOLLM2, SYSTEM, logprob, make_model
+from gguf_parity import (
+    FAMILIES,
+    QUANTIZED_LIMIT,
+    QUESTIONS,
+    SIZES,
+    SMOLLM2,
+    SYSTEM,
+    gaps_to_llama_cpp,
+    local_copy,
+    make_model,
+    parse_options,
+)
 from llama_server import serve
 
 # By case: a family of gguf_parity.py with random weights, or None for the real SmolLM2; and llama-quantize's type.
 CASES = {
     "qwen3": ("qwen3", "Q4_K_M"),
+    "qwen3_5": ("qwen3_5", "Q4_K_M"),
     "qwen2": ("qwen2", "Q5_0"),
     "llama3": ("llama3", "Q3_K_M"),
     "smollm3": ("smollm3", "Q4_0"),
     "granite": ("granitemoehybrid", "Q5_1"),
     "ministral3": ("ministral3", "Q4_1"),
     "smollm2-135m": (None, "Q4_K_M"),
+}
+MIXED = {
+    "qwen3": FAMILIES["qwen3"] | {"num_hidden_layers": 18},
+    "llama3": FAMILIES["llama3"] | {"num_hidden_layers": 5},
+    # With more value heads than key heads, our `out_proj` is no K-quant.
+    "qwen3_5": SIZES | families.QWEN35 | {"num_hidden_layers": 20, "layer_types": None, "linear_num_value_heads": 2},
 }
 
 
@@ -46,9 +64,9 @@ def types(file: pathlib.Path) -> dict[str, str]:
 
 def compare_mixes(grpo: str, source: str, folder: pathlib.Path) -> bool:
     passed = True
-    for family, layers in (("qwen3", 18), ("llama3", 5)):
+    for family, config in MIXED.items():
         model = folder / family
-        make_model(model, FAMILIES[family] | {"num_hidden_layers": layers, "intermediate_size": 256}, source)
+        make_model(model, config | {"intermediate_size": 256}, source)
         run(grpo, "export", model, "--to", model / "f16.gguf", "--dtype", "f16")
         for mix in ("q3_k_m", "q4_k_m", "q5_k_m"):
             run(grpo, "export", model, "--to", model / f"{mix}.gguf", "--quant", mix)
@@ -65,10 +83,7 @@ def mean_gap(samples: list[dict[str, Any]], model: pathlib.Path, *flags: str) ->
         for sample in samples:
             if post("tokenize", {"content": sample["prompt"], "add_special": True})["tokens"] != sample["prompt_ids"]:
                 raise SystemExit(f"llama.cpp tokenizes {sample['prompt']!r} in another way")
-            answer = sample["completion_ids"]
-            for index, ours in enumerate(sample["logprobs"]):
-                if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index])) is not None:
-                    gaps.append(abs(theirs - ours))
+            gaps += gaps_to_llama_cpp(post, sample)
     return statistics.mean(gaps)
 
 
@@ -108,19 +123,12 @@ log.samples = -1
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("grpo")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--models", type=pathlib.Path, metavar="FOLDER", help="has the hub's models, each by its name")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(["mixes", *CASES]))
-    options = parser.parse_intermixed_args()
+    options = parse_options(__doc__, ["mixes", *CASES])
     families.silence_transformers()
-    if options.models:
-        source = str(options.models.resolve() / SMOLLM2.split("/")[1])
-    else:
-        source = huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    files = ["*.json", "model.safetensors"]
+    source = local_copy(options, SMOLLM2) or huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=files)
     passed = True
-    for name in options.cases or ["mixes", *CASES]:
+    for name in options.cases:
         with tempfile.TemporaryDirectory() as temporary:
             folder = pathlib.Path(temporary)
             if name == "mixes":

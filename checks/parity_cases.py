@@ -63,6 +63,10 @@ class Case:
         return bool(self.rollout.get("matched"))
 
     @property
+    def is_recurrent(self) -> bool:
+        return "linear_attention" in self.config.get("text_config", self.config).get("layer_types", [])
+
+    @property
     def base(self) -> str:
         """The folder with the weights that training starts from."""
         return "quantized" if "base" in self.lora else "model"
@@ -93,6 +97,9 @@ GRANITE_HYBRID = shape(256, 4, 1) | families.GRANITE_HYBRID
 MISTRAL = shape(192, 4, 1) | families.MISTRAL
 MINISTRAL3 = shape(256, 4, 2) | families.MINISTRAL3 | {"head_dim": 128}
 MISTRAL3 = families.beside_vision_tower(shape(192, 4, 2) | families.MINISTRAL3)
+QWEN35 = shape(256, 4, 1) | families.QWEN35
+# Only then can a GGUF hold the very K-quant blocks of `out_proj`, which the replay reads.
+QWEN35_EQUAL_HEADS = QWEN35 | {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "num_key_value_heads": 2}
 LORA: Config = {"rank": 8, "alpha": 24.0}
 MATCHED_Q4_K: Config = {"weights": "q4_k", "matched": True}
 
@@ -167,4 +174,22 @@ EPISODES = {
     "episodes-matched-teacher": Case(QWEN3, agent="play", teacher={"name": "self"}, rollout=MATCHED_Q4_K),
     "episodes-int8-kv": Case(QWEN3, agent="play", rollout={"kv": "int8"}, limits=INT8_KV_LIMITS),
 }
-ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | DRAFTS | WARM_STARTS | EPISODES
+# Prompts have 5 to 82 tokens and answers up to 96, which `Replay` holds against the edge of a DeltaNet's chunk.
+HYBRIDS = {
+    "qwen3_5": Case(QWEN35),
+    "qwen3_5-published": Case(families.as_published(QWEN35_EQUAL_HEADS | {"tie_word_embeddings": False})),
+    "qwen3_5-cramped": Case(QWEN35, memory={"micro_batch_tokens": 256, "kv_tokens": 512}),
+    "qwen3_5-lora": Case(families.as_published(QWEN35), lora=LORA, loss={"kl": 2.0}),
+    "qwen3_5-q8_k-base": Case(QWEN35, lora=LORA | {"base": "q8_k"}),
+    "qwen3_5-matched": Case(QWEN35_EQUAL_HEADS, rollout=MATCHED_Q4_K),
+    "qwen3_5-fp16": Case(QWEN35, model={"precision": "fp16"}, limits=FP16_LIMITS),
+    "qwen3_5-int8-kv": Case(QWEN35, rollout={"kv": "int8"}, limits=INT8_KV_LIMITS),
+    # It takes smaller weights for this model to repeat itself. Halving the temperature too keeps it as cold.
+    "qwen3_5-drafts": replace(
+        COLD, config=QWEN35 | {"initializer_range": 0.03}, rollout=COLD.rollout | {"temperature": 0.1}
+    ),
+    "qwen3_5-sft": Case(QWEN35, sft={"batch": 12}, memory={"micro_batch_tokens": 512}),
+    "qwen3_5-episodes": Case(QWEN35, agent="play"),
+    "qwen3_5-episodes-rewritten": Case(QWEN35, agent="rewrite", memory={"kv_tokens": 2048}),
+}
+ALL = BASE | LOSSES | FAMILIES | MODES | TEACHERS | DRAFTS | WARM_STARTS | EPISODES | HYBRIDS

@@ -20,6 +20,8 @@ from parity_cases import ANSWERS, LOSS, MAX_TOKENS, OPTIMIZER, PROMPTS, STEPS, C
 # A line of samples.jsonl.
 Sample = dict[str, Any]
 Errors = dict[str, list[Tensor | float]]
+# Of the DeltaNet scan on a GPU.
+CHUNK_TOKENS = 64
 
 
 def sequences(sample: Sample) -> list[Sample]:
@@ -29,6 +31,12 @@ def sequences(sample: Sample) -> list[Sample]:
     prompt, completion = sample["prompt_ids"], sample["completion_ids"]
     sampled = [0] * len(prompt) + [1] * len(completion)
     return [{"token_ids": prompt + completion, "sampled": sampled, "logprobs": sample.get("logprobs")}]
+
+
+def require_both_sides_of_a_chunk(samples: list[Sample]) -> None:
+    for key in ("prompt_ids", "completion_ids"):
+        lengths = sorted({len(sample[key]) for sample in samples})
+        assert lengths[0] < CHUNK_TOKENS < lengths[-1] - 1, f"`{key}` have only the lengths {lengths}"
 
 
 def distributions(model: Module, sample: Sample, temperature: float) -> Tensor:
@@ -107,8 +115,8 @@ class Replay:
         self.model = with_adapter(base, folder / "adapter-0") if case.lora else families.load(base)
         self.start = copy.deepcopy(self.model)
         self.teacher = families.load(folder / "teacher" if case.teacher_config else base) if case.teacher else None
-        matrices = {"params": [w for w in self.model.parameters() if w.ndim > 1]}
-        vectors = {"params": [w for w in self.model.parameters() if w.ndim == 1], "weight_decay": 0}
+        matrices = {"params": [w for w in self.model.parameters() if w.ndim == 2]}
+        vectors = {"params": [w for w in self.model.parameters() if w.ndim != 2], "weight_decay": 0}
         settings = {key: value for key, value in OPTIMIZER.items() if key != "clip_norm"}
         self.optimizer = torch.optim.AdamW([matrices, vectors], **settings)
         self.errors: Errors = defaultdict(list)
@@ -141,6 +149,8 @@ class Replay:
         assert wanted.any(), f"step {step} has no group with signal, so it would check nothing"
         if "draft" in self.case.rollout:
             assert metrics["tokens_per_pass"] > 1.05, f"step {step} accepted too few drafts to check them"
+        if self.case.is_recurrent and "kv_tokens" in self.case.memory:
+            assert metrics["queued"], f"no answer of step {step} had to wait for a slot"
         quantized = self.quantized(step - 1)
         with torch.no_grad(), straight_through(model, quantized):
             old, reference = ([log_probs(m, s, temperature) for s in batch] for m in (model, self.start))
@@ -186,6 +196,8 @@ class Replay:
             [json.loads(line) for line in (self.folder / f"run/{name}.jsonl").read_text().splitlines()]
             for name in ("samples", "metrics")
         )
+        if self.case.is_recurrent and not self.case.agent:
+            require_both_sides_of_a_chunk(samples)
         for step in range(1, STEPS + 1):
             self.step(step, [s for s in samples if s["step"] == step], metrics[step - 1])
         self.compare_exports()

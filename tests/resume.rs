@@ -103,6 +103,11 @@ fn kills_change_nothing() {
 }
 
 #[test]
+fn kills_change_nothing_with_recurrent_layers() {
+    killed_runs_end_as_unbroken_ones(&TinyModel::qwen35(), "cpu", 2, &["memory.kv_tokens=96"]);
+}
+
+#[test]
 fn kills_change_nothing_with_lora() {
     killed_runs_end_as_unbroken_ones(&TinyModel::qwen3(), "cpu", 3, &["lora.rank=8", "optimizer.schedule=cosine"]);
 }

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::parameters;
 use super::reply::THINK_TAGS;
 use crate::model::FunctionCall;
 
@@ -20,6 +21,8 @@ pub const MARKERS: [&str; 4] = [MISTRAL, MISTRAL_ID, MISTRAL_ARGUMENTS, GRANITE_
 pub enum CallFormat {
     /// JSON inside `<tool_call>`: Qwen, SmolLM and Granite 4.
     Tagged,
+    /// A function and its parameters as tags inside `<tool_call>`: Qwen3.5.
+    Parameters,
     /// This token, then a JSON list or `NAME[ARGS]{...}`: Mistral and Granite 3.
     Marked(&'static str),
     /// The whole reply is JSON: Llama 3.
@@ -44,6 +47,7 @@ impl CallFormat {
         match [MISTRAL, GRANITE_3].into_iter().find(|marker| template.contains(marker)) {
             Some(marker) => Self::Marked(marker),
             None if template.contains("<|start_header_id|>") && !template.contains(OPEN) => Self::Bare,
+            None if template.contains(parameters::PARAMETER) => Self::Parameters,
             None => Self::Tagged,
         }
     }
@@ -51,7 +55,7 @@ impl CallFormat {
     /// Where the first call may start. One inside a think block is only a thought.
     pub fn next_call(self, text: &str) -> Option<usize> {
         let marker = match self {
-            Self::Tagged => OPEN,
+            Self::Tagged | Self::Parameters => OPEN,
             Self::Marked(marker) => marker,
             Self::Bare => return text.trim_start().starts_with('{').then_some(0),
         };
@@ -59,12 +63,12 @@ impl CallFormat {
         text.match_indices(marker).map(|(at, _)| at).find(|&at| !is_thought(&text[..at]))
     }
 
-    pub fn find(self, mut text: &str) -> Found {
+    pub fn find(self, mut text: &str, tools: &[Value]) -> Found {
         let mut found = Found::default();
         while let Some(start) = self.next_call(text) {
             found.content += &text[..start];
             text = &text[start..];
-            match self.parse(text) {
+            match self.parse(text, tools) {
                 Ok((calls, rest)) => {
                     found.calls.extend(calls);
                     text = rest;
@@ -83,14 +87,15 @@ impl CallFormat {
         found
     }
 
-    fn parse(self, text: &str) -> Parsed<'_> {
+    fn parse<'text>(self, text: &'text str, tools: &[Value]) -> Parsed<'text> {
         match self {
             Self::Tagged => {
                 let (calls, rest) = json_calls(&text[OPEN.len()..])?;
-                match rest.trim_start() {
-                    "" => Ok((calls, "")),
-                    rest => Ok((calls, rest.strip_prefix(CLOSE).ok_or(format!("{CLOSE} must follow its JSON"))?)),
-                }
+                Ok((calls, after_close(rest, "its JSON")?))
+            }
+            Self::Parameters => {
+                let (call, rest) = parameters::parse(&text[OPEN.len()..], tools)?;
+                Ok((vec![call], after_close(rest, "its function")?))
             }
             Self::Marked(marker) => match text[marker.len()..].trim_start() {
                 body if body.starts_with(['[', '{']) => json_calls(body),
@@ -103,11 +108,19 @@ impl CallFormat {
     /// How far a call reaches that cannot be parsed.
     fn broken_len(self, text: &str) -> usize {
         let end = match self {
-            Self::Tagged => text.find(CLOSE).map(|at| at + CLOSE.len()),
+            Self::Tagged | Self::Parameters => text.find(CLOSE).map(|at| at + CLOSE.len()),
             Self::Marked(marker) => text[marker.len()..].find(marker).map(|at| marker.len() + at),
             Self::Bare => None,
         };
         end.unwrap_or(text.len())
+    }
+}
+
+/// A reply may end without closing its last call.
+fn after_close<'text>(text: &'text str, body: &str) -> Result<&'text str, String> {
+    match text.trim_start() {
+        "" => Ok(""),
+        rest => rest.strip_prefix(CLOSE).ok_or(format!("{CLOSE} must follow {body}")),
     }
 }
 

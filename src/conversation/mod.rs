@@ -5,6 +5,7 @@
 
 mod calls;
 mod dialect;
+mod parameters;
 mod reply;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! From the text that the model sampled to an assistant's message.
 
+use serde_json::Value;
+
 use super::calls::{CallFormat, Found};
 use crate::model::{Message, ToolCall};
 use crate::random;
@@ -20,6 +22,8 @@ pub struct Reply {
 pub struct Reader {
     /// `None` where the request offers no tools.
     pub calls: Option<CallFormat>,
+    /// Their schemas.
+    pub tools: Vec<Value>,
     /// The tag that closes a think block which the prompt has opened.
     pub open_thought: Option<&'static str>,
     /// The reply ends before the first of these.
@@ -35,7 +39,7 @@ impl Reader {
     pub fn read(&self, text: &str, seed: u64) -> Reply {
         let (reasoning, answer) = self.split(text);
         let plain = || Found { content: answer.to_owned(), ..Found::default() };
-        let Found { content, calls, faults } = self.calls.map_or_else(plain, |format| format.find(answer));
+        let Found { content, calls, faults } = self.calls.map_or_else(plain, |format| format.find(answer, &self.tools));
         let content = match content.trim_end() {
             _ if calls.is_empty() => Some(content),
             "" => None,

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::calls::CallFormat::{self, Bare, Marked, Tagged};
+use super::calls::CallFormat::{self, Bare, Marked, Parameters, Tagged};
 use super::{Conversation, Dialect, Exchange, Reader};
 use crate::model::{Message, Model};
 use crate::rollout::SampledTurn;
@@ -19,6 +19,8 @@ fn read(reader: &Reader, text: &str) -> Value {
 fn cases() -> Vec<(CallFormat, &'static str, Value)> {
     let broken = r#"<tool_call>{"name": "f", "arguments": {"x": 1+1}}</tool_call>"#;
     let thought = r#"So <think> <tool_call>{"name": "f"}</tool_call>"#;
+    let unclosed = "<tool_call>\n<function=f>\n<parameter=x>\n1\n</function>\n</tool_call>";
+    let twice = "<tool_call><function=f><parameter=x>1</parameter><parameter=x>2</parameter></function></tool_call>";
     vec![
         (
             Tagged,
@@ -83,6 +85,19 @@ fn cases() -> Vec<(CallFormat, &'static str, Value)> {
             r#"[TOOL_CALLS] [{"name": "f", "arguments": {}}, {"name": "g", "arguments": {}}]"#,
             json!([null, null, ["f {}", "g {}"], 0]),
         ),
+        (
+            Parameters,
+            "<think>\nHm\n</think>\n\nSo.\n\n<tool_call>\n<function=f>\n<parameter=x>\n123456789012345678901234567890\n</parameter>\n<parameter=y>\n a\n</parameter> b\n\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=g>\n</function>",
+            json!([
+                "Hm",
+                "So.",
+                [r#"f {"x": 123456789012345678901234567890, "y": " a\n</parameter> b\n"}"#, "g {}"],
+                0
+            ]),
+        ),
+        (Parameters, unclosed, json!([null, unclosed, [], 1])),
+        (Parameters, twice, json!([null, twice, [], 1])),
+        (Parameters, broken, json!([null, broken, [], 1])),
         (MISTRAL, "[TOOL_CALLS]f", json!([null, "[TOOL_CALLS]f", [], 1])),
         (Marked("<|tool_call|>"), r#"<|tool_call|>[{"name": "f", "arguments": {}}]"#, json!([null, null, ["f {}"], 0])),
     ]
@@ -96,8 +111,31 @@ fn each_family_has_its_calls_and_reasoning_read() {
     let call = r#"<tool_call>{"name": "f"}</tool_call>"#;
     assert_eq!(read(&Reader::default(), call), json!([null, call, [], 0]), "no tools were offered");
     let open_thought = Reader::thought_opened_by("assistant\n<think>\n");
-    let reader = Reader { open_thought, stop_strings: vec!["END".into()], calls: None };
+    let reader = Reader { open_thought, stop_strings: vec!["END".into()], ..Reader::default() };
     assert_eq!(read(&reader, "Hm</think>5END."), json!(["Hm", "5", [], 0]));
+}
+
+#[test]
+fn a_bare_value_takes_the_type_in_its_schema() {
+    for (schema, written, expected) in [
+        (json!({"type": "string"}), "5", r#""5""#),
+        (json!({"type": "string"}), "None", r#""None""#),
+        (json!({"type": "string"}), "", r#""""#),
+        (json!({"type": "string", "nullable": true}), "None", "null"),
+        (json!({"type": ["string", "null"]}), "[1]", r#""[1]""#),
+        (json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), "null", "null"),
+        (json!({"enum": ["1", "2"]}), "1", r#""1""#),
+        (json!({"type": "integer"}), " 5", "5"),
+        (json!({"type": "integer"}), "five", r#""five""#),
+        (json!({"type": "boolean"}), "True", "true"),
+        (json!({"type": "array"}), r#"["a", 1.50]"#, r#"["a", 1.50]"#),
+    ] {
+        let tools = vec![json!({"function": {"name": "f", "parameters": {"properties": {"x": schema}}}})];
+        let text =
+            format!("<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>");
+        let calls = &read(&Reader { calls: Some(Parameters), tools, ..Reader::default() }, &text)[2];
+        assert_eq!(calls[0], format!(r#"f {{"x": {expected}}}"#), "{schema}");
+    }
 }
 
 #[test]

@@ -43,7 +43,7 @@ impl Pending {
     ) -> Result<(Self, Turn), Refused> {
         let calls = request.allows_calls().then_some(rules.dialect.calls);
         let (messages, tools) = (std::mem::take(&mut request.messages), request.tools.take().unwrap_or_default());
-        let prompt = match conversation.prompt(&rules.dialect, messages, tools) {
+        let prompt = match conversation.prompt(&rules.dialect, messages, tools.clone()) {
             Ok(prompt) => prompt,
             Err(error) => {
                 responder.refuse(ApiError::invalid(format!("{error:#}")));
@@ -57,7 +57,7 @@ impl Pending {
             return Err(Refused::TooLong);
         }
         let allowed = rules.max_tokens.min(max_context - tokens);
-        let reader = Reader { calls, open_thought: prompt.open_thought, stop_strings: request.stop_strings() };
+        let reader = Reader { calls, tools, open_thought: prompt.open_thought, stop_strings: request.stop_strings() };
         let turn = Turn {
             context: prompt.context.clone(),
             prompt_tokens: prompt.root_tokens,

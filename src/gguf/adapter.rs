@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::architecture::Architecture;
 use super::header::Header;
 use super::tensor_type::TensorType;
-use super::write_aligned;
+use super::{tensors, write_aligned};
 use crate::backend::Lora;
 use crate::files::write_whole;
 use crate::model::{Config, Layout, StoredType, WeightSource};
@@ -30,9 +30,10 @@ pub fn write_adapter(
     for [a, b] in Layout::adapter(config, lora.rank).tensors.as_chunks().0 {
         let [a_bytes, b_bytes] =
             [a, b].map(|spec| Ok::<_, anyhow::Error>(factors.tensor(spec)?.converted(dtype, spec.offset).bytes));
-        // B has the rows of the matrix, so it is ordered and cut as they are. The parts share A.
-        let (a_bytes, b_bytes) = (a_bytes?, architecture.order_rows(config, b, b_bytes?.into_owned()));
-        let names = b.kind.gguf_names(b.layer);
+        // A has the columns of the matrix and B its rows, so they are ordered and cut as those are. The parts share A.
+        let (a_bytes, b_bytes) =
+            (tensors::order_columns(config, a, a_bytes?), tensors::order_rows(config, b, b_bytes?));
+        let names = tensors::names(config, b);
         for (name, share) in names.iter().zip(b_bytes.chunks(b_bytes.len() / names.len())) {
             let share_shape = [b.shape[0] / names.len(), lora.rank];
             for (ending, shape, bytes) in [("lora_a", &a.shape[..], &a_bytes[..]), ("lora_b", &share_shape, share)] {

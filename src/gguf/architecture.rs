@@ -1,16 +1,16 @@
-//! A model's shape and tensors under llama.cpp's names and conventions.
-
-use std::borrow::Cow;
+//! A model's shape under llama.cpp's names.
 
 use super::header::{Header, Value};
-use crate::model::{Config, Family, LayerSpec, Rotary, TensorKind, TensorSpec};
+use crate::model::{Config, Family, LayerSpec, Rotary};
 
 /// The code in llama.cpp that runs a family.
 #[derive(Clone, Copy)]
 pub struct Architecture {
     pub name: &'static str,
     /// Its RoPE pairs neighbouring channels, where transformers pairs a head's two halves.
-    rotates_neighbours: bool,
+    pub rotates_neighbours: bool,
+    /// Its name for the norm before the MLP.
+    pub mlp_norm: &'static str,
     /// It divides RoPE's frequencies by the tensor `rope_freqs.weight`.
     pub reads_rope_divisors: bool,
     /// What transformers assumes where the config is silent.
@@ -19,12 +19,23 @@ pub struct Architecture {
 
 impl Architecture {
     pub fn of(family: Family) -> Self {
-        let llama = Self { name: "llama", rotates_neighbours: true, reads_rope_divisors: true, default_context: 2048 };
-        let qwen2 =
-            Self { name: "qwen2", rotates_neighbours: false, reads_rope_divisors: false, default_context: 32768 };
+        let llama = Self {
+            name: "llama",
+            rotates_neighbours: true,
+            mlp_norm: "ffn_norm",
+            reads_rope_divisors: true,
+            default_context: 2048,
+        };
+        let qwen2 = Self {
+            name: "qwen2",
+            rotates_neighbours: false,
+            reads_rope_divisors: false,
+            default_context: 32768,
+            ..llama
+        };
         match family {
             Family::Qwen3 => Self { name: "qwen3", ..qwen2 },
-            Family::Qwen35 => Self { name: "qwen35", ..qwen2 },
+            Family::Qwen35 => Self { name: "qwen35", mlp_norm: "post_attention_norm", ..qwen2 },
             Family::Qwen2 => qwen2,
             Family::Llama => llama,
             Family::SmolLm3 => Self { name: "smollm3", reads_rope_divisors: false, default_context: 32768, ..llama },
@@ -53,43 +64,22 @@ impl Architecture {
             ("attention.head_count_kv", heads.kv),
             ("attention.key_length", heads.dim),
             ("attention.value_length", heads.dim),
-            ("rope.dimension_count", heads.dim),
+            ("rope.dimension_count", heads.rotary_dim),
         ] {
             self.set(header, key, size as u32);
         }
         self.set(header, "attention.layer_norm_rms_epsilon", config.norm_eps);
+        if self.name == "qwen35" {
+            // M-RoPE deals the pairs out in turn to three positions, which in text are equal, and to a fourth that is 0.
+            let pairs = heads.rotary_dim as i32 / 2;
+            self.set(header, "rope.dimension_sections", vec![(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]);
+        }
         if self.name == "granite" {
             self.set(header, "attention.scale", rotaries(config)[0].query_scale / (heads.dim as f32).sqrt());
             self.set(header, "embedding_scale", config.multipliers.embedding);
             self.set(header, "residual_scale", config.multipliers.residual);
             self.set(header, "logit_scale", config.multipliers.logits_divisor);
         }
-    }
-
-    fn moves_rows_of(self, spec: &TensorSpec) -> bool {
-        self.rotates_neighbours && matches!(spec.kind, TensorKind::Query | TensorKind::Key)
-    }
-
-    /// The inverse of `order_rows`.
-    pub fn restore_rows<'a>(self, config: &Config, spec: &TensorSpec, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        if !self.moves_rows_of(spec) {
-            return bytes.into();
-        }
-        let rows: Vec<&[u8]> = bytes.chunks(bytes.len() / spec.shape[0]).collect();
-        let halves =
-            rows.chunks(config.heads().dim).flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
-        halves.copied().collect::<Vec<_>>().concat().into()
-    }
-
-    /// Brings the rows of a query or key matrix into the order that RoPE pairs them in. Only whole rows move.
-    pub fn order_rows(self, config: &Config, spec: &TensorSpec, bytes: Vec<u8>) -> Vec<u8> {
-        if !self.moves_rows_of(spec) {
-            return bytes;
-        }
-        let rows: Vec<&[u8]> = bytes.chunks(bytes.len() / spec.shape[0]).collect();
-        let half = config.heads().dim / 2;
-        let pairs = rows.chunks(2 * half).flat_map(|head| head[..half].iter().zip(&head[half..]));
-        pairs.flat_map(|(&first, &second)| [first, second]).collect::<Vec<_>>().concat()
     }
 }
 

@@ -23,11 +23,12 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    pub fn of_matrix(format: Format, columns: usize, dtype: StoredType) -> Self {
+    /// A block must lie within a `run` of columns, which is as a rule the whole row.
+    pub fn of_matrix(format: Format, run: usize, dtype: StoredType) -> Self {
         match format {
             Format::Native => Self::Plain(dtype),
-            _ if format != Format::Q8K && columns.is_multiple_of(Format::BLOCK) => Self::Blocks(format),
-            _ if columns.is_multiple_of(SHORT_BLOCK) => Self::ShortBlocks(format),
+            _ if format != Format::Q8K && run.is_multiple_of(Format::BLOCK) => Self::Blocks(format),
+            _ if run.is_multiple_of(SHORT_BLOCK) => Self::ShortBlocks(format),
             _ => Self::Dequantized(format),
         }
     }

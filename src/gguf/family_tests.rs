@@ -4,11 +4,13 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::tests::Export;
 use crate::error::BadInput;
 use crate::model::{Layout, fixture};
 use crate::quant::Format;
+use crate::tiny_model::TinyModel;
 
 fn try_export(name: &str, format: Format, edit: impl Fn(&mut Value)) -> Result<Export> {
     let folder = fixture::write_model(name);
@@ -88,6 +90,26 @@ fn granite_4_gets_its_multipliers_and_separate_gate_and_up_matrices() {
 }
 
 #[test]
+fn qwen35_gets_llama_cpps_order_of_value_heads_and_its_forms_of_norms_and_decay() {
+    let folder = TempDir::new().unwrap();
+    TinyModel::qwen35().with("hidden_size", 256).with("num_attention_heads", 4).byte_level().write(folder.path());
+    let export = Export::of_folder(folder, Format::Q4K).unwrap();
+    let ours = |name: &str| export.our_values(&format!("model.layers.0.{name}"), Format::Q4K);
+    let theirs = |name: &str| export.tensor(&format!("blk.0.{name}")).1;
+    assert_eq!(theirs("post_attention_norm.weight")[5], 1.0 + ours("post_attention_layernorm.weight")[5]);
+    assert_eq!(theirs("ssm_norm.weight"), ours("linear_attn.norm.weight"));
+    // The second of llama.cpp's value heads is the first of the second key head's four.
+    assert_eq!(theirs("ssm_a")[1], -ours("linear_attn.A_log")[4].exp());
+    let value_row = |head: usize| (128 + 32 * head) * 256;
+    let (qkv, our_qkv) = (theirs("attn_qkv.weight"), ours("linear_attn.in_proj_qkv.weight"));
+    assert_eq!(qkv[..value_row(1)], our_qkv[..value_row(1)]);
+    assert_eq!(qkv[value_row(1)..value_row(2)], our_qkv[value_row(4)..value_row(5)]);
+    let (out, our_out) = (theirs("ssm_out.weight"), ours("linear_attn.out_proj.weight"));
+    assert!(out[32..64].iter().zip(&our_out[128..]).all(|(theirs, ours)| (theirs - ours).abs() < 2e-4));
+    assert!(export.notes[0].contains("`out_proj` in another order, so a GGUF holds 1 matrices as Q4_1"));
+}
+
+#[test]
 fn the_usual_yarn_is_left_to_llama_cpp() {
     let export = export("qwen3-yarn");
     assert_eq!(export.text("qwen3.rope.scaling.type"), "yarn");
@@ -134,6 +156,7 @@ fn what_llama_cpp_cannot_compute_is_refused_by_key() {
     for (result, key) in [
         (try_export("smollm3", Format::Native, |_| {}), "`no_rope_layers`"),
         (try_export("qwen2", Format::Native, |config| config["rope_scaling"] = llama3.clone()), "`rope_type`"),
+        (try_export("qwen3_5_text", Format::Native, |_| {}), "`linear_value_head_dim`"),
         (with("qwen3-yarn", "truncate", false.into()), "`truncate`"),
         (with("qwen3-yarn", "beta_fast", 2.into()), "`beta_fast`"),
         (with("qwen3-yarn", "beta_slow", 3.into()), "`beta_slow`"),

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod architecture;
+mod delta_net;
 mod encoding;
 #[cfg(test)]
 mod family_tests;
@@ -9,6 +10,7 @@ mod header;
 mod positions;
 mod read;
 mod tensor_type;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -17,7 +19,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 
 pub use self::adapter::write_adapter;
 use self::architecture::Architecture;
@@ -25,6 +27,7 @@ use self::encoding::Encoding;
 use self::header::{ALIGNMENT, Header};
 pub use self::read::{Weights, has_gguf_ending, is_gguf, open, part_names};
 use self::tensor_type::TensorType;
+use crate::error::bad_input;
 use crate::files::write_whole;
 use crate::model::{Config, Formats, Layout, Model, Role, StoredType, TensorSpec, WeightSource};
 use crate::quant::{Format, Quantization};
@@ -41,6 +44,7 @@ pub fn write(
     let mut header = Header::default();
     let architecture = Architecture::of(config.family);
     architecture.describe(config, &mut header);
+    delta_net::describe(model, architecture, &mut header)?;
     let rope_divisors = positions::describe(model, architecture, &mut header)?;
     header.set("general.name", &*to.file_stem().unwrap_or_default().to_string_lossy());
     header.set("general.file_type", file_type(quantization, dtype));
@@ -49,13 +53,9 @@ pub fn write(
 
     let specs = Layout::model(config).tensors;
     for spec in &specs {
-        let kind = encoding(spec, &formats, dtype).tensor_type();
-        let names = spec.kind.gguf_names(spec.layer);
-        // A fused tensor is listed as equal shares of its rows.
-        let mut shape = spec.shape.clone();
-        shape[0] /= names.len();
-        for name in &names {
-            header.list_tensor(name, &shape, kind);
+        let kind = encoding(config, spec, &formats, dtype).tensor_type();
+        for name in tensors::names(config, spec) {
+            header.list_tensor(&name, &tensors::shape(config, spec), kind);
         }
     }
     if let Some(divisors) = &rope_divisors {
@@ -65,9 +65,10 @@ pub fn write(
     write_whole(to, |file| {
         write_aligned(file, &header.into_bytes())?;
         for spec in &specs {
-            let bytes = encoding(spec, &formats, dtype).encode(weights.tensor(spec)?, spec.offset, columns(spec));
-            let bytes = architecture.order_rows(config, spec, bytes);
-            for share in bytes.chunks(bytes.len() / spec.kind.gguf_names(spec.layer).len()) {
+            let values = tensors::values_into_gguf(spec, weights.tensor(spec)?);
+            let bytes = encoding(config, spec, &formats, dtype).encode(values, spec.offset, columns(spec));
+            let bytes = tensors::order_columns(config, spec, tensors::order_rows(config, spec, bytes.into()));
+            for share in bytes.chunks(bytes.len() / tensors::names(config, spec).len()) {
                 write_aligned(file, share)?;
             }
         }
@@ -81,29 +82,36 @@ pub fn write(
 /// Says where a GGUF would not hold the very values that the engine runs.
 pub fn rounding_note(config: &Config, quantization: Quantization) -> Option<String> {
     let (specs, formats) = (Layout::model(config).tensors, Formats::new(quantization, config));
-    let encodings = specs.iter().map(|spec| (columns(spec), encoding(spec, &formats, StoredType::F32)));
+    let encodings = specs.iter().map(|spec| (spec, encoding(config, spec, &formats, StoredType::F32)));
     let rounded: Vec<_> = encodings.filter(|(_, encoding)| !encoding.is_exact()).collect();
-    let lengths: BTreeSet<_> = rounded.iter().map(|(columns, _)| columns.to_string()).collect();
+    let cause = |spec: &TensorSpec| match tensors::column_run(config, spec) {
+        Some(_) => "llama.cpp has the columns of `out_proj` in another order".to_owned(),
+        None => format!("rows of {} weights do not divide by 256", columns(spec)),
+    };
+    let causes: BTreeSet<_> = rounded.iter().map(|(spec, _)| cause(spec)).collect();
     let types: BTreeSet<_> = rounded.iter().map(|(_, encoding)| encoding.tensor_type().to_string()).collect();
-    let list = |items: BTreeSet<String>| Vec::from_iter(items).join(" or ");
     (!rounded.is_empty()).then(|| {
         format!(
-            "rows of {} weights do not divide by 256, so a GGUF holds {} matrices as {}: their {quantization} values, \
-             rounded once more",
-            list(lengths),
+            "{}, so a GGUF holds {} matrices as {}: their {quantization} values, rounded once more",
+            Vec::from_iter(causes).join(" and "),
             rounded.len(),
-            list(types)
+            Vec::from_iter(types).join(" or ")
         )
     })
+}
+
+fn refuse(model: &Model, key: &str, reason: &str) -> Error {
+    bad_input!("{}: `{key}`: {reason}; export a folder instead", model.folder.join("config.json").display())
 }
 
 fn columns(spec: &TensorSpec) -> usize {
     spec.shape[spec.shape.len() - 1]
 }
 
-fn encoding(spec: &TensorSpec, formats: &Formats, dtype: StoredType) -> Encoding {
+fn encoding(config: &Config, spec: &TensorSpec, formats: &Formats, dtype: StoredType) -> Encoding {
+    let run = tensors::column_run(config, spec).unwrap_or(columns(spec));
     match spec.role {
-        Role::Vocabulary | Role::Projection => Encoding::of_matrix(formats.of(spec), columns(spec), dtype),
+        Role::Vocabulary | Role::Projection => Encoding::of_matrix(formats.of(spec), run, dtype),
         Role::Vector | Role::Adapter => Encoding::Plain(StoredType::F32),
     }
 }

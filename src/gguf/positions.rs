@@ -1,10 +1,10 @@
 //! RoPE, its scaling and the attention temperature as llama.cpp reads them.
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 
 use super::architecture::{Architecture, rotaries};
 use super::header::Header;
-use crate::error::bad_input;
+use super::refuse;
 use crate::model::{Model, Rope, RopeScaling, Rotary, Yarn};
 
 /// The ramp of llama.cpp's YaRN. Most of its architectures read no other from a file.
@@ -13,7 +13,7 @@ const BETA_SLOW: f64 = 1.0;
 
 /// Returns what `rope_freqs.weight` must hold, if the model needs it: the number that divides each pair's frequency.
 pub fn describe(model: &Model, architecture: Architecture, header: &mut Header) -> Result<Option<Vec<f32>>> {
-    let (rotaries, head_dim) = (rotaries(&model.config), model.config.heads().dim);
+    let (rotaries, rotary_dim) = (rotaries(&model.config), model.config.heads().rotary_dim);
     check_layers_without_rope(model, architecture, &rotaries)?;
     let Rotary { rope, attention_temperature, .. } = rotaries[0];
     let Some(rope) = rope else {
@@ -23,7 +23,7 @@ pub fn describe(model: &Model, architecture: Architecture, header: &mut Header) 
     };
     architecture.set(header, "rope.freq_base", rope.theta as f32);
 
-    let yarn = built_in_yarn(rope, head_dim);
+    let yarn = built_in_yarn(rope, rotary_dim);
     // The temperature's period is read from YaRN's key.
     let period = attention_temperature.map(|temperature| temperature.period as u32);
     let original_context = yarn.map(|yarn| yarn.original_positions as u32);
@@ -45,7 +45,7 @@ pub fn describe(model: &Model, architecture: Architecture, header: &mut Header) 
     if rope.magnitude() != 1.0 {
         architecture.set(header, "rope.scaling.attn_factor", rope.magnitude());
     }
-    let (plain, scaled) = (rope.unscaled().frequencies(head_dim), rope.frequencies(head_dim));
+    let (plain, scaled) = (rope.unscaled().frequencies(rotary_dim), rope.frequencies(rotary_dim));
     if plain == scaled {
         return Ok(None);
     }
@@ -67,10 +67,10 @@ fn check_layers_without_rope(model: &Model, architecture: Architecture, rotaries
 }
 
 /// The model's YaRN, if llama.cpp's own gives the same frequencies.
-fn built_in_yarn(rope: Rope, head_dim: usize) -> Option<Yarn> {
+fn built_in_yarn(rope: Rope, rotary_dim: usize) -> Option<Yarn> {
     let RopeScaling::Yarn(yarn) = rope.scaling else { return None };
     let scaling = RopeScaling::Yarn(Yarn { beta_fast: BETA_FAST, beta_slow: BETA_SLOW, truncate: true, ..yarn });
-    (Rope { scaling, ..rope }.frequencies(head_dim) == rope.frequencies(head_dim)).then_some(yarn)
+    (Rope { scaling, ..rope }.frequencies(rotary_dim) == rope.frequencies(rotary_dim)).then_some(yarn)
 }
 
 fn describe_yarn(yarn: Yarn, architecture: Architecture, header: &mut Header) {
@@ -92,8 +92,4 @@ fn unusual_scaling_key(scaling: RopeScaling) -> &'static str {
         RopeScaling::Yarn(_) => "beta_fast",
         RopeScaling::None | RopeScaling::Llama3(_) => "rope_type",
     }
-}
-
-fn refuse(model: &Model, key: &str, reason: &str) -> Error {
-    bad_input!("{}: `{key}`: {reason}; export a folder instead", model.folder.join("config.json").display())
 }

@@ -15,7 +15,7 @@ use crate::tiny_model::{BOS, EOS, TinyModel};
 pub struct Export {
     pub model: Model,
     pub content: Content,
-    notes: Vec<String>,
+    pub notes: Vec<String>,
     folder: TempDir,
 }
 

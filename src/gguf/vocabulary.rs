@@ -35,13 +35,19 @@ enum Merge {
 }
 
 /// llama.cpp knows the ways to split text before merging by name alone.
-pub const SPLITTERS: [(&str, &[&str]); 5] = [
+pub const SPLITTERS: [(&str, &[&str]); 6] = [
     ("gpt-2", &["words"]),
     ("smollm", &["digits", "words"]),
     (
         "qwen2",
         &[
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+    ),
+    (
+        "qwen35",
+        &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         ],
     ),
     (

@@ -25,7 +25,7 @@ use repository::{Probe, Repository, Snapshot};
 
 const OPTIONAL_MODEL_FILES: [&str; 3] = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja"];
 /// Training never reads these, but without them an export could not be shown an image.
-const VISION_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+const VISION_FILES: [&str; 3] = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

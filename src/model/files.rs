@@ -21,13 +21,14 @@ const READ_FILES: [&str; 6] = [
     "chat_template.jinja",
 ];
 /// Only other programs read these.
-const CARRIED_FILES: [&str; 6] = [
+const CARRIED_FILES: [&str; 7] = [
     "added_tokens.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
 ];
 
 #[derive(Clone, Default)]

@@ -1,5 +1,6 @@
 //! A chat's messages, as OpenAI's API and transformers write them.
 
+use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
@@ -72,14 +73,26 @@ enum Content {
 
 #[derive(Deserialize)]
 struct Part {
-    text: String,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    text: Option<String>,
+}
+
+impl Part {
+    fn into_text(self) -> Result<String, String> {
+        self.text.ok_or_else(|| match self.kind.filter(|kind| kind != "text") {
+            Some(kind) => format!("a message has a part of type {kind:?}: images, video and audio are not supported"),
+            None => "a part of a message's `content` has no `text`".to_owned(),
+        })
+    }
 }
 
 fn text_or_parts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    Ok(Option::deserialize(deserializer)?.map(|content| match content {
-        Content::Text(text) => text,
-        Content::Parts(parts) => parts.into_iter().map(|part| part.text).collect(),
-    }))
+    let text = Option::deserialize(deserializer)?.map(|content| match content {
+        Content::Text(text) => Ok(text),
+        Content::Parts(parts) => parts.into_iter().map(Part::into_text).collect(),
+    });
+    text.transpose().map_err(D::Error::custom)
 }
 
 fn list_or_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ToolCall>, D::Error> {

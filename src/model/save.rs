@@ -45,6 +45,7 @@ impl Model {
         let (shards, mut entries) = (self.store.shards(), Vec::new());
         let naming = shards.map_or(Naming::ALONE, |shards| shards.naming);
         for spec in &specs {
+            let dtype = if spec.kind.is_published_in_f32() { StoredType::F32 } else { dtype };
             entries.push(Entry::converted(naming.apply(&spec.name), spec, dtype, weights));
         }
         for (name, info, bytes) in shards.iter().flat_map(|shards| shards.unused()) {

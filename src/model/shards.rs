@@ -74,10 +74,10 @@ impl Shards {
             shards.files.push(file);
             shards.maps.push(map);
         }
+        // transformers keeps a wrapper's names even where it saves the text model alone.
+        let holds_text = |naming: &Naming| listed.contains_key(&naming.apply(&TensorKind::FinalNorm.hub_name(None)));
+        shards.naming = Naming::WRAPPER_FILES.into_iter().find(holds_text).unwrap_or(Naming::ALONE);
         if config.wrapped {
-            let holds_text =
-                |naming: &Naming| listed.contains_key(&naming.apply(&TensorKind::FinalNorm.hub_name(None)));
-            shards.naming = Naming::WRAPPER_FILES.into_iter().find(holds_text).unwrap_or(Naming::ALONE);
             (listed, shards.unused) = listed.into_iter().partition(|(name, _)| shards.naming.is_text_model(name));
         }
         let embedding = TensorKind::Embedding.hub_name(None);

@@ -141,6 +141,11 @@ impl TensorKind {
         if role == Role::Projection { hub.rsplit('.').nth(1) } else { None }
     }
 
+    /// Even in a model of 16 bits.
+    pub fn is_published_in_f32(self) -> bool {
+        matches!(self, Self::DeltaALog | Self::DeltaNorm)
+    }
+
     pub fn param(self) -> Param {
         self.entry().param
     }

@@ -2,6 +2,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -120,6 +121,12 @@ fn arithmetic_that_a_family_adds_and_we_lack_is_refused_by_key() {
     for (family, key, value, cause) in [
         ("granitemoehybrid", "num_local_experts", json!(8), "a mixture of experts"),
         ("granitemoehybrid", "layer_types", json!(["attention", "mamba"]), "Mamba"),
+        ("qwen3_5", "model_type", json!("qwen3_5_moe"), "a mixture of experts"),
+        ("qwen3_5_text", "attn_output_gate", json!(false), "without its output gate"),
+        ("qwen3_5_text", "layer_types", json!(["linear_attention", "linear_attention"]), "one must be full_attention"),
+        ("qwen3_5_text", "layer_types", json!(["full_attention"]), "each of the 2 layers"),
+        ("qwen3_5_text", "linear_num_key_heads", json!(3), "must divide linear_num_value_heads"),
+        ("qwen3_5_text", "rope_parameters", json!({"partial_rotary_factor": 0.3}), "a power of two"),
         ("granite", "logits_scaling", json!(0), "`logits_scaling` is 0"),
         ("mistral", "sliding_window", json!(8), "`sliding_window` is 8"),
         ("smollm3", "no_rope_layers", json!([1]), "an entry for each of the 2 layers"),
@@ -147,6 +154,36 @@ fn a_wrapper_is_saved_with_its_tower_and_its_processor() {
     };
     assert_eq!((unused(&exported), exported.fingerprint()), (unused(&model), model.fingerprint()));
     assert!(export.path("processor_config.json").exists());
+}
+
+#[test]
+fn qwen35_keeps_its_names_what_is_not_trained_and_its_f32_vectors() {
+    let (published, export) = (Folder(fixture::write_model("qwen3_5")), Folder(TempDir::new().unwrap()));
+    let bytes = fs::read(published.path("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.push(("mtp.fc.weight".into(), tensors[0].1.clone()));
+    let published = published.write("model.safetensors", safetensors::serialize(tensors.clone(), None).unwrap());
+    let model = published.open();
+    model.save_as(export.0.path(), StoredType::Bf16, &model).unwrap();
+    let saved = fs::read(export.path("model.safetensors")).unwrap();
+    let saved = SafeTensors::deserialize(&saved).unwrap();
+    for (name, tensor) in &tensors {
+        let stays = ["mtp.", "visual.", "A_log", "linear_attn.norm"].iter().any(|part| name.contains(part));
+        assert_eq!(saved.tensor(name).unwrap() == *tensor, stays, "{name}");
+    }
+
+    // As `AutoModelForCausalLM` saves it again.
+    tensors.retain(|(name, _)| name.starts_with("model.language_model."));
+    let text_config = JsonFile::read(&published.path("config.json")).unwrap().keys["text_config"].to_string();
+    let alone = export.write("model.safetensors", safetensors::serialize(tensors, None).unwrap());
+    assert_eq!(alone.write("config.json", text_config).open().fingerprint(), model.fingerprint());
+}
+
+#[test]
+fn an_image_in_a_message_is_refused_by_name() {
+    let content = json!([{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "a"}}]);
+    let error = serde_json::from_value::<Message>(json!({"role": "user", "content": content})).unwrap_err();
+    assert!(error.to_string().contains("\"image_url\": images, video and audio are not supported"), "{error}");
 }
 
 #[test]

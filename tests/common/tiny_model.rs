@@ -60,7 +60,7 @@ impl TinyModel {
             ("full_attention_interval", 2),
             ("linear_num_key_heads", 2),
             ("linear_num_value_heads", 8),
-            ("linear_key_head_dim", 16),
+            ("linear_key_head_dim", 32),
             ("linear_value_head_dim", 32),
         ];
         let model = Self::new("Qwen3_5", 128, 2).with("model_type", "qwen3_5_text");

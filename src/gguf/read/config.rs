@@ -15,8 +15,9 @@ use crate::model::Stored;
 
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// llama.cpp's name, then transformers' `model_type` and class.
-const ARCHITECTURES: [(&str, &str, &str); 6] = [
+const ARCHITECTURES: [(&str, &str, &str); 7] = [
     ("qwen3", "qwen3", "Qwen3"),
+    ("qwen35", "qwen3_5_text", "Qwen3_5"),
     ("qwen2", "qwen2", "Qwen2"),
     ("llama", "llama", "Llama"),
     ("smollm3", "smollm3", "SmolLM3"),
@@ -78,6 +79,9 @@ pub fn describe(parts: &Parts) -> Result<Map<String, Value>> {
     }
     let architecture: &str = &metadata.require::<String>("general.architecture")?;
     let Some(&(_, model_type, class)) = ARCHITECTURES.iter().find(|(name, ..)| *name == architecture) else {
+        if architecture == "qwen35moe" {
+            return Err(metadata.refuse("general.architecture", "a mixture of experts is not supported"));
+        }
         let names = ARCHITECTURES.map(|(name, ..)| name).join(", ");
         return Err(metadata.refuse("general.architecture", &format!("the supported architectures are {names}")));
     };
@@ -87,19 +91,21 @@ pub fn describe(parts: &Parts) -> Result<Map<String, Value>> {
     }
     let (hidden, heads) = (keys.size("embedding_length", None)?, keys.size("attention.head_count", None)?);
     let head_dim = keys.size("attention.key_length", Some(hidden / heads))?;
-    if keys.get::<u32>("rope.dimension_count")?.is_some_and(|rotated| rotated != head_dim) {
+    let rotary_dim = keys.size("rope.dimension_count", Some(head_dim))?;
+    if rotary_dim != head_dim && architecture != "qwen35" {
         return Err(keys.refuse("rope.dimension_count", "partial RoPE is not supported"));
     }
     let (_, embedding) = (parts.tensors.get("token_embd.weight"))
         .ok_or_else(|| bad_input!("{} has no `token_embd.weight`", metadata.path.display()))?;
     let theta = keys.get("rope.freq_base")?.unwrap_or(10_000.0);
+    let layers = keys.size("block_count", None)?.saturating_sub(prediction_layers(metadata)?);
     let mut config = json!({
         "architectures": [format!("{class}ForCausalLM")],
         "model_type": model_type,
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden,
         "intermediate_size": keys.size("feed_forward_length", None)?,
-        "num_hidden_layers": keys.size("block_count", None)?,
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", Some(heads))?,
         "head_dim": head_dim,
@@ -107,7 +113,7 @@ pub fn describe(parts: &Parts) -> Result<Map<String, Value>> {
         "rms_norm_eps": metadata.require::<f64>(&keys.name("attention.layer_norm_rms_epsilon"))?,
         "tie_word_embeddings": !parts.tensors.contains_key("output.weight"),
         "rope_theta": theta,
-        "rope_scaling": rope_scaling(&keys, parts, theta, head_dim)?,
+        "rope_scaling": rope_scaling(&keys, parts, theta, rotary_dim)?,
         "bos_token_id": metadata.get::<u32>("tokenizer.ggml.bos_token_id")?,
         "eos_token_id": metadata.get::<u32>("tokenizer.ggml.eos_token_id")?,
         "pad_token_id": metadata.get::<u32>("tokenizer.ggml.padding_token_id")?,
@@ -115,9 +121,34 @@ pub fn describe(parts: &Parts) -> Result<Map<String, Value>> {
     match architecture {
         "granite" => add_multipliers(&keys, head_dim, &mut config)?,
         "mistral3" => add_attention_temperature(&keys, &mut config)?,
+        "qwen35" => {
+            config["partial_rotary_factor"] = (f64::from(rotary_dim) / f64::from(head_dim)).into();
+            add_delta_net(&keys, &mut config)?;
+        }
         _ => {}
     }
     Ok(serde_json::from_value(config)?)
+}
+
+/// The last of the file's blocks, which predict further tokens (MTP) and are not read.
+pub fn prediction_layers(metadata: &Metadata) -> Result<u32> {
+    let keys = Keys { metadata, architecture: &metadata.require::<String>("general.architecture")? };
+    Ok(keys.get("nextn_predict_layers")?.unwrap_or(0))
+}
+
+fn add_delta_net(keys: &Keys<'_>, config: &mut Value) -> Result<()> {
+    let value_heads = keys.size("ssm.time_step_rank", None)?;
+    for (name, size) in [
+        ("full_attention_interval", keys.size("full_attention_interval", Some(4))?),
+        ("linear_conv_kernel_dim", keys.size("ssm.conv_kernel", None)?),
+        ("linear_num_key_heads", keys.size("ssm.group_count", None)?),
+        ("linear_num_value_heads", value_heads),
+        ("linear_key_head_dim", keys.size("ssm.state_size", None)?),
+        ("linear_value_head_dim", keys.size("ssm.inner_size", None)? / value_heads),
+    ] {
+        config[name] = size.into();
+    }
+    Ok(())
 }
 
 fn add_multipliers(keys: &Keys<'_>, head_dim: u32, config: &mut Value) -> Result<()> {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::error::BadInput;
-use crate::gguf::write;
+use crate::gguf::{tensors, write};
 use crate::model::{Layout, Mixer, StoredType, WeightSource, fixture};
 use crate::quant::{self, Quantization};
 use crate::tiny_model::TinyModel;
@@ -97,6 +97,42 @@ fn each_family_comes_back_with_its_arithmetic_and_its_weights() {
 }
 
 #[test]
+fn qwen35_comes_back_with_its_value_heads_in_order() {
+    let exported = Exported::of(&TinyModel::qwen35().byte_level());
+    let (ours, other) = (&exported.model, exported.path("other.gguf"));
+    let specs = Layout::model(&ours.config).tensors;
+    let out_proj = specs.iter().find(|spec| spec.name.ends_with("out_proj.weight")).unwrap();
+    // A K-quant's block spans several heads, and a short one does not.
+    for (ggml_type, keeps_blocks, tolerance) in
+        [(GgmlDType::F32, false, 1e-6), (GgmlDType::Q8_0, true, 1e-3), (GgmlDType::Q6K, false, 4e-3)]
+    {
+        let mut contents = exported.contents();
+        let (_, tensor) = contents.tensors.iter_mut().find(|(name, _)| name == "blk.0.ssm_out.weight").unwrap();
+        *tensor = QTensor::quantize(&tensor.dequantize(&Device::Cpu).unwrap(), ggml_type).unwrap();
+        let unused = QTensor::quantize(&tensor.dequantize(&Device::Cpu).unwrap(), ggml_type).unwrap();
+        contents.tensors.push(("blk.2.nextn.eh_proj.weight".into(), unused));
+        for (key, value) in [("qwen35.block_count", 3), ("qwen35.nextn_predict_layers", 1)] {
+            contents.keys.insert(key.into(), Value::U32(value));
+        }
+        contents.write(&other);
+        let read = open(&other, None).unwrap();
+        assert_eq!(read.config, ours.config);
+        for spec in &specs {
+            let [ours, theirs] = [ours, &read].map(|model| model.tensor(spec).unwrap().to_f32());
+            assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < tolerance), "{}", spec.name);
+        }
+        let kept = read.blocks(out_proj).unwrap().map(|blocks| quant::dequantize(blocks.format, &blocks.bytes, 256));
+        assert_eq!(kept, keeps_blocks.then(|| read.tensor(out_proj).unwrap().to_f32()));
+    }
+
+    let mut contents = exported.contents();
+    let (_, decay) = contents.tensors.iter_mut().find(|(name, _)| name == "blk.0.ssm_a").unwrap();
+    *decay = QTensor::quantize(&decay.dequantize(&Device::Cpu).unwrap().neg().unwrap(), GgmlDType::F32).unwrap();
+    contents.write(&other);
+    assert!(refusal(&other).contains("`blk.0.ssm_a` has a value that is not negative"));
+}
+
+#[test]
 fn the_tokenizer_its_stop_ids_and_the_template_come_back() {
     let exported = Exported::of(&TinyModel::llama().byte_level().with("eos_token_id", json!([0, 2])));
     let (ours, theirs) = (&exported.model, open(&exported.path("model.gguf"), None).unwrap());
@@ -155,11 +191,7 @@ fn mixed_types_in_split_files_keep_their_blocks() {
         let stored = &contents.tensors.iter().find(|(known, _)| *known == name).unwrap().1;
         let expected: Vec<f32> = stored.dequantize(&Device::Cpu).unwrap().flatten_all().unwrap().to_vec1().unwrap();
         let values = whole.tensor(spec).unwrap().to_f32();
-        let in_files_order = crate::gguf::Architecture::of(whole.config.family).order_rows(
-            &whole.config,
-            spec,
-            bytemuck::cast_slice(&values).to_vec(),
-        );
+        let in_files_order = tensors::order_rows(&whole.config, spec, bytemuck::cast_slice(&values).into());
         assert!(bytemuck::pod_collect_to_vec::<u8, f32>(&in_files_order) == expected, "{name}");
         match whole.blocks(spec).unwrap() {
             Some(blocks) => assert!(quant::dequantize(formats.of(spec), &blocks.bytes, spec.shape[1]) == values),
@@ -185,6 +217,7 @@ fn what_is_not_supported_is_refused_by_its_key_or_tensor() {
     let other = exported.path("other.gguf");
     for (key, value, cause) in [
         ("general.architecture", Value::String("gemma3".into()), "the supported architectures are"),
+        ("general.architecture", Value::String("qwen35moe".into()), "mixture of experts"),
         ("general.type", Value::String("adapter".into()), "only a whole model"),
         ("llama.expert_count", Value::U32(8), "mixture of experts"),
         ("llama.rope.dimension_count", Value::U32(32), "partial RoPE"),

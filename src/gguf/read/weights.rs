@@ -1,4 +1,4 @@
-//! A GGUF's tensors, checked against the config, with their rows in the order that transformers has them in.
+//! A GGUF's tensors, checked against the config, as transformers has them.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -7,14 +7,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::config::ROPE_DIVISORS;
+use super::config::{ROPE_DIVISORS, prediction_layers};
 use super::file::{Tensor, damaged};
 use super::parts::Parts;
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::gguf::architecture::Architecture;
 use crate::gguf::tensor_type::TensorType;
-use crate::model::{Blocks, Config, Formats, Layout, Role, Stored, TensorSpec, hash_of_tensors};
+use crate::gguf::tensors;
+use crate::model::{
+    Blocks, Config, Formats, Layout, Role, Stored, StoredType, TensorKind, TensorSpec, hash_of_tensors,
+};
 use crate::quant::{self, Format};
 
 pub struct Weights {
@@ -26,17 +28,24 @@ impl Weights {
     pub fn open(path: &Path, config: &Config) -> Result<Self> {
         let weights = Self { parts: Parts::open(path)?, config: config.clone() };
         let mut unread: BTreeSet<_> = weights.parts.tensors.keys().filter(|&name| name != ROPE_DIVISORS).collect();
+        for layer in (config.layers.len()..).take(prediction_layers(weights.parts.metadata())? as usize) {
+            unread.retain(|name| !name.starts_with(&format!("blk.{layer}.")));
+        }
         for spec in &Layout::model(config).tensors {
             let (file, Tensor { name, shape, kind, .. }) = weights.find(spec)?;
             let path = weights.parts.path_of(*file).display();
-            if *shape != spec.shape {
-                return Err(bad_input!(
-                    "{path}: `{name}` has shape {shape:?}, but the model calls for {:?}",
-                    spec.shape
-                ));
+            let wanted = tensors::shape(config, spec);
+            if *shape != wanted {
+                return Err(bad_input!("{path}: `{name}` has shape {shape:?}, but the model calls for {wanted:?}"));
             }
             if spec.role == Role::Vector && matches!(kind, TensorType::Blocks(_)) {
                 return Err(bad_input!("{path}: `{name}` is stored as {kind}, and only matrices may be quantized"));
+            }
+            if spec.kind == TensorKind::DeltaALog && !weights.tensor(spec)?.to_f32().into_iter().all(f32::is_finite) {
+                return Err(damaged(
+                    weights.parts.path_of(*file),
+                    format_args!("`{name}` has a value that is not negative"),
+                ));
             }
             unread.remove(name);
         }
@@ -66,39 +75,44 @@ impl Weights {
     }
 
     fn find(&self, spec: &TensorSpec) -> Result<&(usize, Tensor)> {
-        let name = spec.kind.gguf_names(spec.layer).into_iter().next().context("every tensor has a GGUF name")?;
+        let name = tensors::names(&self.config, spec).into_iter().next().context("every tensor has a GGUF name")?;
         let path = self.parts.metadata().path.display();
         self.parts.tensors.get(&name).ok_or_else(|| bad_input!("{path} has no `{name}`, which the model calls for"))
     }
 
+    /// With the rows in order.
     fn bytes(&self, spec: &TensorSpec) -> Result<(TensorType, Cow<'_, [u8]>)> {
         let placed = self.find(spec)?;
-        Ok((
-            placed.1.kind,
-            Architecture::of(self.config.family).restore_rows(&self.config, spec, self.parts.bytes(placed)),
-        ))
+        Ok((placed.1.kind, tensors::restore_rows(&self.config, spec, self.parts.bytes(placed).into())))
     }
 
     pub fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        Ok(match self.bytes(spec)? {
-            (TensorType::Plain(dtype), bytes) => Stored { dtype, bytes },
-            (TensorType::Blocks(format), bytes) => Stored::of_f32(&quant::dequantize(format, &bytes, spec.shape[1])),
-        })
+        let (dtype, bytes) = match self.bytes(spec)? {
+            (TensorType::Plain(dtype), bytes) => (dtype, bytes),
+            (TensorType::Blocks(format), bytes) => {
+                (StoredType::F32, Stored::of_f32(&quant::dequantize(format, &bytes, spec.shape[1])).bytes)
+            }
+        };
+        let bytes = tensors::restore_columns(&self.config, spec, bytes);
+        Ok(tensors::values_out_of_gguf(spec, Stored { dtype, bytes }))
     }
 
     pub fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
-        Ok(match self.bytes(spec)? {
-            (TensorType::Plain(_), _) => None,
-            (TensorType::Blocks(format), bytes) => Some(Blocks { format, bytes }),
-        })
+        let Some(format) = self.block_format(spec) else { return Ok(None) };
+        Ok(Some(Blocks { format, bytes: tensors::restore_columns(&self.config, spec, self.bytes(spec)?.1) }))
+    }
+
+    /// `None` for floats, and for blocks that do not stay whole when the columns are brought into order.
+    fn block_format(&self, spec: &TensorSpec) -> Option<Format> {
+        let TensorType::Blocks(format) = self.find(spec).ok()?.1.kind else { return None };
+        tensors::column_run(&self.config, spec)
+            .is_none_or(|run| run.is_multiple_of(format.block_weights()))
+            .then_some(format)
     }
 
     /// `None` for a file of floats.
     pub fn formats(&self) -> Option<Formats> {
-        let format_of = |spec: &TensorSpec| match self.find(spec).map(|(_, tensor)| tensor.kind) {
-            Ok(TensorType::Blocks(format)) => format,
-            _ => Format::Native,
-        };
+        let format_of = |spec: &TensorSpec| self.block_format(spec).unwrap_or(Format::Native);
         let has_blocks = self.parts.tensors.values().any(|(_, tensor)| matches!(tensor.kind, TensorType::Blocks(_)));
         has_blocks.then(|| Formats::by_tensor(&self.config, format_of))
     }
