@@ -31,11 +31,15 @@ def settle(result: Any) -> Any:
             return await awaitable
         except SystemExit as error:
             # It would stop the loop, and so every other episode.
-            raise RuntimeError(f"sys.exit({error.code!r}) was called") from error
+            raise RuntimeError(describe_exit(error)) from error
 
     if not inspect.isawaitable(result):
         return result
     return asyncio.run_coroutine_threadsafe(wait(result), event_loop()).result()
+
+
+def describe_exit(error: SystemExit) -> str:
+    return f"sys.exit({error.code!r}) was called"
 
 
 def load_callable(target: str) -> Callable[..., Any]:
@@ -78,6 +82,9 @@ def use(tools: Tools, name: str, arguments: Json) -> tuple[str, bool]:
         if name not in tools:
             raise LookupError(f"there is no tool {name!r}; the tools are {', '.join(tools)}")
         return str(settle(tools[name](**arguments))), False
+    except SystemExit as error:
+        # As when a tool runs the model's code. Failing the episode would spare the model its reward.
+        return str({"error": describe_exit(error)}), True
     except Exception as error:  # noqa: BLE001
         return str({"error": str(error) or type(error).__name__}), True
 
@@ -188,10 +195,9 @@ def main() -> None:
 
     def play(episode: Json) -> None:
         try:
-            result = agent.play(episode)
+            channel.send({**agent.play(episode), "id": episode["id"]})
         except BaseException as error:  # noqa: BLE001
-            result = {"error": describe(error)}
-        channel.send({**result, "id": episode["id"]})
+            channel.send({"error": describe(error), "id": episode["id"]})
 
     for episode in lines:
         threading.Thread(target=play, args=(episode,), daemon=True).start()

@@ -1,5 +1,7 @@
 //! An agent's fault costs its own episode, and no more.
 
+use serde_json::Value;
+
 use crate::common::jobs::checkpoints;
 use crate::{function, number, project, spans};
 
@@ -83,6 +85,26 @@ fn a_step_whose_episodes_all_fail_ends_the_run_after_a_save_in_python() {
         Some(1)
     );
     assert_eq!(checkpoints(&project, "run"), ["step-000001"]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_tool_that_exits_is_only_a_failed_call_in_python() {
+    let project = project();
+    project.write("exits.py", "import sys\ndef add(a: int, b: int): sys.exit(3)");
+    let settings = ["agent.tools=['exits.py:add']", "reward=[{kind='regex', pattern='[a-m]'}]", "steps=1"];
+    project.train("run", &settings).succeeds();
+    assert_eq!(project.json_lines("run/metrics.jsonl")[0]["episodes_failed"], 0);
+    let is_told = |sample: &Value| sample["messages"].to_string().contains("sys.exit(3) was called");
+    assert!(project.json_lines("run/samples.jsonl").iter().any(is_told));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_result_that_cannot_be_written_fails_its_episode_at_once_in_python() {
+    let project = project();
+    let agent = function(&project, "        first.append(first)\n        return {'reward': 1, 'history': first}");
+    project.train("run", &[agent, "agent.timeout_s=30"]).says("all 12 episodes failed").says("Circular reference");
 }
 
 #[test]
