@@ -40,13 +40,15 @@ struct Process {
 impl Crew {
     pub fn start(program: Program, greeting: Option<Value>, workers: usize, events: Sender<Event>) -> Result<Self> {
         let mut crew = Self { program, greeting, workers, events, processes: BTreeMap::new(), started: 0, spares: 0 };
-        (0..workers).try_for_each(|slot| crew.fill(slot))?;
+        (0..workers).try_for_each(|slot| crew.start_process(slot))?;
         Ok(crew)
     }
 
-    fn fill(&mut self, slot: usize) -> Result<()> {
+    fn start_process(&mut self, slot: usize) -> Result<()> {
         let mut worker = Workers::start(&self.program, 1)?;
-        let ((input, lines), events, serial) = (mpsc::channel::<Box<RawValue>>(), self.events.clone(), self.started);
+        let (input, lines) = mpsc::channel::<Box<RawValue>>();
+        let events = self.events.clone();
+        let serial = self.started;
         self.started += 1;
         self.greeting.iter().try_for_each(|greeting| worker.send(0, greeting))?;
         let thread = thread::spawn(move || {
@@ -69,9 +71,9 @@ impl Crew {
     /// Starts a process if the slot has none.
     pub fn assign(&mut self, slot: usize, ticket: u64, line: Box<RawValue>) -> Result<()> {
         if !self.processes.contains_key(&slot) {
-            self.fill(slot)?;
+            self.start_process(slot)?;
         }
-        let process = self.processes.get_mut(&slot).expect("it was just filled");
+        let process = self.processes.get_mut(&slot).expect("it was just started");
         process.tickets.insert(ticket);
         // If the process is gone, an event tells why.
         process.input.send(line).ok();
@@ -80,12 +82,14 @@ impl Crew {
 
     pub fn release(&mut self, ticket: u64, timed_out: bool) {
         for process in self.processes.values_mut() {
-            process.is_stuck |= process.tickets.remove(&ticket) && timed_out;
+            if process.tickets.remove(&ticket) {
+                process.is_stuck |= timed_out;
+            }
         }
     }
 
     /// After an `Exit`. Returns the tickets that the process still had.
-    pub fn bury(&mut self, serial: u64) -> Vec<u64> {
+    pub fn remove_exited(&mut self, serial: u64) -> Vec<u64> {
         let dead = self.processes.extract_if(.., |_, process| process.serial == serial);
         dead.flat_map(|(_, process)| process.tickets).collect()
     }

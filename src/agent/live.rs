@@ -33,8 +33,10 @@ pub struct Live {
     replies: usize,
     /// The number of bursts that had run when the agent was last answered.
     pub answered_at: u64,
-    /// The agent's own time that was left then, and when that was.
-    patience: (Duration, Instant),
+    /// What was left of `agent.timeout_s` then.
+    time_left: Duration,
+    /// When that was. The agent's clock runs only while the next move is its own.
+    clock_started: Instant,
     /// A request was refused for `max_turns` or `max_context`.
     hit_limit: bool,
     /// The newest reply ran into `rollout.max_tokens` or `max_context`.
@@ -53,7 +55,8 @@ impl Live {
             ending: None,
             replies: 0,
             answered_at: bursts,
-            patience: (timeout, Instant::now()),
+            time_left: timeout,
+            clock_started: Instant::now(),
             hit_limit: false,
             was_cut: false,
         }
@@ -74,14 +77,13 @@ impl Live {
 
     /// Only silence counts, or one episode that hangs would use up the time of those that are held back for it.
     pub fn is_overdue(&self, now: Instant) -> bool {
-        let (left, since) = self.patience;
-        self.is_silent() && now.saturating_duration_since(since) > left
+        self.is_silent() && now.saturating_duration_since(self.clock_started) > self.time_left
     }
 
-    pub fn hear(&mut self, call: Call) {
+    pub fn receive(&mut self, call: Call) {
         if self.is_silent() {
-            let (left, since) = &mut self.patience;
-            *left = left.saturating_sub(call.arrived.saturating_duration_since(*since));
+            let taken = call.arrived.saturating_duration_since(self.clock_started);
+            self.time_left = self.time_left.saturating_sub(taken);
         }
         self.inbox.push_back(call);
     }
@@ -103,7 +105,7 @@ impl Live {
             }
             Err(refused) => {
                 self.hit_limit |= matches!(refused, Refused::TooLong);
-                self.hand_back(bursts);
+                self.mark_answered(bursts);
                 None
             }
         }
@@ -111,7 +113,7 @@ impl Live {
 
     pub fn end_turn(&mut self, dialect: &Dialect<'_>, sampled: SampledTurn, bursts: u64) -> Result<()> {
         let pending = self.pending.take().expect("a turn ends after it starts");
-        self.hand_back(bursts);
+        self.mark_answered(bursts);
         // A reply that never reached the agent had no part in its reward.
         if !pending.has_hung_up() && self.ending.is_none() {
             self.was_cut = sampled.truncated && !pending.limits_itself;
@@ -120,8 +122,9 @@ impl Live {
         Ok(())
     }
 
-    fn hand_back(&mut self, bursts: u64) {
-        (self.answered_at, self.patience.1) = (bursts, Instant::now());
+    fn mark_answered(&mut self, bursts: u64) {
+        self.answered_at = bursts;
+        self.clock_started = Instant::now();
     }
 
     /// Its `sequence` is the last reply, which is what most rewards read.
@@ -131,7 +134,8 @@ impl Live {
             Ok(score) => (score, None),
             Err(cause) => (Score::default(), Some(cause)),
         };
-        let (turns, messages): (Vec<_>, _) = (self.conversation.used().collect(), self.conversation.messages());
+        let turns: Vec<_> = self.conversation.used().collect();
+        let messages = self.conversation.messages();
         let unparsed: usize = turns.iter().map(|turn| turn.reply.faults.len()).sum();
         let parsed: usize = turns.iter().map(|turn| turn.reply.message.tool_calls.len()).sum();
         let failed = (score.numbers.remove(TOOL_ERRORS).unwrap_or_default() as usize).min(parsed);

@@ -107,8 +107,18 @@ impl Agent {
         if !abilities.tools.is_empty() && write(&abilities.tools) == write(&[]) {
             console::warn("the chat template leaves tools out of the prompt, so the model is not told of them");
         }
-        let (has_worked, warned) = (settings.command.is_none(), Vec::new());
-        Ok(Self { settings: settings.clone(), abilities, crew, endpoint, events, next_ticket: 0, has_worked, warned })
+        // Python has loaded the user's code by now, while a command has yet to show anything.
+        let has_worked = settings.command.is_none();
+        Ok(Self {
+            settings: settings.clone(),
+            abilities,
+            crew,
+            endpoint,
+            events,
+            next_ticket: 0,
+            has_worked,
+            warned: Vec::new(),
+        })
     }
 
     /// `max_tokens` bounds each reply.

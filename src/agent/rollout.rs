@@ -82,7 +82,8 @@ impl Agent {
         &mut self,
         engine: &mut dyn Engine,
         tasks: &[Task<'_>],
-        (rules, sampling): (&Rules<'_>, Sampling),
+        rules: &Rules<'_>,
+        sampling: Sampling,
         watch: &mut dyn FnMut(Progress) -> Result<()>,
         on_finished: &mut dyn FnMut(&Finished) -> Result<()>,
     ) -> Result<Rollout> {
@@ -120,7 +121,7 @@ impl Agent {
         let episodes: Vec<_> = groups.iter().flatten().filter_map(|answer| answer.episode.as_deref()).collect();
         let failures: Vec<_> = episodes.iter().filter_map(|episode| episode.failure.as_ref()).collect();
         // If all failed, the run is about to end with the cause.
-        if (1..episodes.len()).contains(&failures.len()) {
+        if !failures.is_empty() && failures.len() < episodes.len() {
             console::warn(format!(
                 "{} of {} episodes failed; the first, {}",
                 failures.len(),
@@ -257,7 +258,7 @@ impl Play<'_> {
                 Event::Call(call) => match call.ticket.and_then(|ticket| self.owed.get(&ticket)) {
                     Some(number) => {
                         self.agent.has_worked = true;
-                        self.live.get_mut(number).expect("it has not ended").hear(*call);
+                        self.live.get_mut(number).expect("it has not ended").receive(*call);
                     }
                     None => call.responder.refuse(ApiError::wrong_key()),
                 },
@@ -276,7 +277,7 @@ impl Play<'_> {
     fn read(&mut self, line: &[u8]) -> Result<()> {
         let (ticket, ending) = match serde_json::from_slice(line) {
             Ok(Line { id: None, rest, .. }) if rest.contains_key("ready") => return Ok(()),
-            Ok(Line { id: None, error: Some(cause), .. }) => bail!("cannot start the agent again: {cause}"),
+            Ok(Line { id: None, error: Some(cause), .. }) => bail!("the agent cannot go on: {cause}"),
             Ok(Line { id, error: Some(cause), .. }) => (id, Some(Err(cause))),
             Ok(Line { id, rest, .. }) => (id, Score::from_reply(rest).map(Ok)),
             Err(_) => (None, None),
@@ -306,8 +307,9 @@ impl Play<'_> {
     /// A process takes all its episodes with it. They start again, half in each of two new processes, until the one
     /// at fault is alone.
     fn recover(&mut self, serial: u64, how: &str) -> Result<()> {
-        let tickets = self.agent.crew.bury(serial);
-        let slots = (tickets.len() > 1 && self.agent.has_worked).then(|| self.agent.crew.spare_slots()).flatten();
+        let tickets = self.agent.crew.remove_exited(serial);
+        let may_restart = tickets.len() > 1 && self.agent.has_worked;
+        let slots = if may_restart { self.agent.crew.spare_slots() } else { None };
         for (index, &ticket) in tickets.iter().enumerate() {
             let number = self.owed[&ticket];
             self.end(ticket, Err(format!("the agent's process {how}")));

@@ -67,7 +67,7 @@ impl Serve {
             load_engine(&*device, &recipe, &model, trained.as_ref(), |recipe| recipe.setup(&model.config, 1))?;
         console::note("Ready, with any API key, at this base_url:");
         console::result(&endpoint.base_url)?;
-        let defaults = (recipe.rollout.temperature as f32, recipe.rollout.max_tokens);
-        endpoint::serve(&mut *backend.engine(), &calls, &rules, defaults)
+        let (temperature, max_tokens) = (recipe.rollout.temperature as f32, recipe.rollout.max_tokens);
+        endpoint::serve(&mut *backend.engine(), &calls, &rules, temperature, max_tokens)
     }
 }

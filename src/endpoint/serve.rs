@@ -15,14 +15,19 @@ pub fn serve(
     engine: &mut dyn Engine,
     calls: &Receiver<Call>,
     rules: &Rules<'_>,
-    (temperature, max_tokens): (f32, usize),
+    temperature: f32,
+    max_tokens: usize,
 ) -> Result<()> {
     let dialect = &rules.dialect;
     let mut scheduler = TurnScheduler::new(engine, dialect.tokenizer, dialect.stop_ids);
     let (mut open, mut owners) = (BTreeMap::new(), 0..);
     loop {
-        let awaited = scheduler.is_idle().then(|| calls.recv()).transpose();
-        let Ok(awaited) = awaited else { return Ok(()) };
+        let awaited = if scheduler.is_idle() {
+            let Ok(call) = calls.recv() else { return Ok(()) };
+            Some(call)
+        } else {
+            None
+        };
         for (mut call, owner) in awaited.into_iter().chain(calls.try_iter()).zip(&mut owners) {
             call.request.default_to_max_tokens(max_tokens);
             let seed = call.request.seed.map_or_else(rand::random, |seed| seed as u64);

@@ -44,6 +44,8 @@ pub fn needs(rewards: &[RewardSettings]) -> Needs {
 pub struct Rewards {
     names: Vec<String>,
     weights: Vec<f64>,
+    /// The first name and weight are then the agent's, which has no scorer.
+    has_agents_score: bool,
     scorers: Vec<Scorer>,
     pools: Vec<Pool>,
     round: Round,
@@ -60,7 +62,7 @@ impl Rewards {
             scorers.push(Scorer::start(reward, recipe, &scorers, &mut pools)?);
         }
         let weights = recipe.reward.iter().map(|reward| reward.weight).collect();
-        Ok(Self { names, weights, scorers, pools, round: Round::default(), interrupt: None })
+        Ok(Self { names, weights, has_agents_score: false, scorers, pools, round: Round::default(), interrupt: None })
     }
 
     /// Makes what each episode's agent returns the first reward.
@@ -70,6 +72,7 @@ impl Rewards {
         }
         self.names.insert(0, AGENT.into());
         self.weights.insert(0, 1.0);
+        self.has_agents_score = true;
         Ok(())
     }
 
@@ -121,11 +124,10 @@ impl Rewards {
 
     /// Each group's scores: for each of its answers, one a reward.
     pub fn score(&mut self, groups: Vec<Attempts>) -> Result<Vec<Vec<Vec<Score>>>> {
-        let Self { names, scorers, pools, round, interrupt, .. } = self;
-        let has_agents_score = names.len() > scorers.len();
+        let Self { has_agents_score, scorers, pools, round, interrupt, .. } = self;
         let count = groups.len();
-        (round.groups, round.is_complete) =
-            (groups.into_iter().map(Attempts::with_prefill).enumerate().collect(), true);
+        round.groups = groups.into_iter().map(Attempts::with_prefill).enumerate().collect();
+        round.is_complete = true;
         for place in 0..count {
             scorers.iter_mut().try_for_each(|scorer| scorer.send_ready(round, place, pools))?;
         }

@@ -98,15 +98,14 @@ impl Pool {
             return Err(if bad_input { BadInput(error).into() } else { anyhow!(error) });
         }
         let label = &self.label;
-        let reply = serde_json::from_slice(line).ok();
-        let (id, score) =
-            reply.and_then(|Reply { id, rest }| Some((id, Score::from_reply(rest)?))).ok_or_else(|| {
-                anyhow!(
-                    "{label} wrote {}, which is not {{\"id\": the id, \"reward\": a finite number or null}}. \
+        let reply: Option<Reply> = serde_json::from_slice(line).ok();
+        let Some((id, score)) = reply.and_then(|Reply { id, rest }| Some((id, Score::from_reply(rest)?))) else {
+            bail!(
+                "{label} wrote {}, which is not {{\"id\": the id, \"reward\": a finite number or null}}. \
                  Other output belongs on standard error",
-                    excerpt(String::from_utf8_lossy(line).trim_end())
-                )
-            })?;
+                excerpt(String::from_utf8_lossy(line).trim_end())
+            );
+        };
         ensure!(id < self.next_id, "{label} answered id {id}, which it was never sent");
         ensure!(self.owed.remove(&id), "{label} answered id {id} twice");
         self.scores.insert(id, score);

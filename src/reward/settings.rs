@@ -101,21 +101,22 @@ impl RewardSettings {
     pub fn validate(&self, max_tokens: usize) -> Result<()> {
         use RewardKind::{Command, Length, Python, Regex};
         let kind = self.kind.name();
-        let keys: [(_, &[_], _, _); 7] = [
-            ("pattern", &[Regex], self.pattern.is_some(), true),
-            ("soft_limit", &[Length], self.soft_limit.is_some(), true),
-            ("command", &[Command], self.command.is_some(), true),
-            ("function", &[Python], self.function.is_some(), true),
-            ("messages", &[Python], self.messages.is_some(), false),
-            ("workers", &[Command, Python], self.workers.is_some(), false),
-            ("timeout_s", &[Command, Python], self.timeout_s.is_some(), false),
+        let optional_keys = ["messages", "workers", "timeout_s"];
+        let keys: [(&str, &[RewardKind], bool); 7] = [
+            ("pattern", &[Regex], self.pattern.is_some()),
+            ("soft_limit", &[Length], self.soft_limit.is_some()),
+            ("command", &[Command], self.command.is_some()),
+            ("function", &[Python], self.function.is_some()),
+            ("messages", &[Python], self.messages.is_some()),
+            ("workers", &[Command, Python], self.workers.is_some()),
+            ("timeout_s", &[Command, Python], self.timeout_s.is_some()),
         ];
-        for (key, owners, set, required) in keys {
+        for (key, owners, set) in keys {
             if set && !owners.contains(&self.kind) {
                 let owners = owners.iter().map(|owner| format!("{:?}", owner.name())).collect::<Vec<_>>().join(" or ");
                 return Err(bad_input!("reward.{key} belongs to kind = {owners}, not to \"{kind}\""));
             }
-            if required && !set && owners.contains(&self.kind) {
+            if !set && owners.contains(&self.kind) && !optional_keys.contains(&key) {
                 return Err(bad_input!("a {kind} reward needs reward.{key}"));
             }
         }

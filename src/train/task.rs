@@ -88,13 +88,7 @@ impl Task for ProblemSet<'_> {
             let tasks =
                 draws.iter().map(|draw| agent::Task { problem: &self.problems[draw.problem], seeds: &draw.seeds });
             let rules = agent.rules(self.model, self.recipe, options.max_tokens)?;
-            return agent.play(
-                engine,
-                &tasks.collect::<Vec<_>>(),
-                (&rules, options.sampling),
-                watch,
-                &mut start_scoring,
-            );
+            return agent.play(engine, &tasks.collect::<Vec<_>>(), &rules, options.sampling, watch, &mut start_scoring);
         }
         rollout::generate_each(engine, &requests, &options, watch, &mut start_scoring)
     }
