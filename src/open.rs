@@ -64,7 +64,12 @@ impl Request<'_> {
     }
 
     fn gguf(self, name: &str) -> Result<Opened> {
-        let hub::Fetched { path, revision } = hub::model_file(name, gguf::part_names, !self.without_weights)?;
+        if self.without_weights {
+            let (files, revision) = hub::model_file_in_place(name, gguf::part_names)?;
+            let model = gguf::open_without_weights(files, self.tokenizer_folder()?.as_deref())?;
+            return Ok(Opened { model, revision });
+        }
+        let hub::Fetched { path, revision } = hub::model_file(name, gguf::part_names)?;
         let model = match self.files {
             Some(files) => Model::open_parts(files, &path)?,
             None => gguf::open(&path, self.tokenizer_folder()?.as_deref())?,

@@ -122,7 +122,6 @@ fn a_gguf_comes_from_the_hub_at_the_runs_commit_and_may_borrow_a_tokenizer() {
         command.args(settings.iter().chain(more).flat_map(|setting| ["--set", setting]));
         common::Outcome::of(hub.connect(&mut command))
     };
-    run(&["check", "--gpu", "8"], &[]).is_refused("set `lora.base`");
     run(&["check"], &[]).is_refused("Set `model.tokenizer`");
     run(&["train", "--out", "run"], &["model.tokenizer=org/tiny", "steps=1"]).succeeds();
     publish("q6_k");

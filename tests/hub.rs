@@ -434,3 +434,36 @@ fn a_plan_for_another_card_downloads_no_weights_and_keeps_a_whole_cached_model()
     setup.plan_for_a_card(&[MODEL]).succeeds();
     assert!(setup.check_with("HF_HUB_OFFLINE", "1").succeeds().stdout.contains(&setup.commit));
 }
+
+#[test]
+fn a_plan_from_a_gguf_asks_for_its_header_alone() {
+    const PIECE: usize = 1 << 20;
+    // The template makes the header longer than one request.
+    let chat_template = Some(format!("{{# {} #}}{{{{ messages[0].content }}}}", "x".repeat(PIECE)));
+    let setup =
+        Setup::of(&TinyModel { chat_template, ..TinyModel::qwen3().byte_level().with("intermediate_size", 4096) });
+    setup.project.grpo(&["export", "model", "--to", "files/m.gguf", "--quant", "q8_k"]).succeeds();
+    assert!(setup.project.read("files/m.gguf").len() > 6 * PIECE);
+    setup.hub.publish("org/tiny-GGUF", &setup.project.path("files"));
+    let settings = ["model.name=org/tiny-GGUF/m.gguf", "lora.rank=2"];
+    let plan = |settings: &[&str]| {
+        let outcome = setup.plan_for_a_card(settings);
+        outcome.succeeds().stdout.split_once("Memory plan").unwrap().1.to_owned()
+    };
+
+    setup.hub.spoil("GET", STORED_WEIGHTS, 1, Mishap::Cut(50));
+    let from_the_hub = plan(&settings);
+    let requests = setup.hub.take_requests().into_iter().filter(|request| request.path.starts_with(STORED_WEIGHTS));
+    let ranges: Vec<_> = requests.map(|request| (request.range_start.unwrap(), request.range_end.unwrap())).collect();
+    assert_eq!(ranges, [(0, PIECE - 1), (0, PIECE - 1), (PIECE, 2 * PIECE - 1)]);
+    assert!(!setup.project.path("hub/hub/models--org--tiny-GGUF").exists());
+    // The file's blocks are the base, and they are not those of the model that it was made from.
+    assert_eq!(from_the_hub, plan(&["model.name=files/m.gguf", "lora.rank=2"]));
+    assert_ne!(from_the_hub, plan(&["model.name=model", "lora.rank=2"]));
+
+    setup.plan_for_a_card(&["model.name=org/tiny-GGUF/other.gguf"]).is_refused("has no file other.gguf");
+    setup.hub.spoil("GET", STORED_WEIGHTS, ALWAYS, Mishap::IgnoreRange);
+    assert_eq!(setup.plan_for_a_card(&settings).says("it sends only whole files").code, Some(1));
+    setup.check(&settings).succeeds();
+    assert_eq!(plan(&settings), from_the_hub);
+}

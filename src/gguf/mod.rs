@@ -25,7 +25,7 @@ pub use self::adapter::write_adapter;
 use self::architecture::Architecture;
 use self::encoding::Encoding;
 use self::header::{ALIGNMENT, Header};
-pub use self::read::{Weights, has_gguf_ending, is_gguf, open, part_names};
+pub use self::read::{Weights, has_gguf_ending, is_gguf, open, open_without_weights, part_names};
 use self::tensor_type::TensorType;
 use crate::error::bad_input;
 use crate::files::write_whole;

@@ -9,7 +9,7 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::cache::Cache;
-use super::http::{Backoff, Client, Fault, Metadata};
+use super::http::{Backoff, ByteRange, Client, Fault, Metadata};
 use super::name::is_hex;
 use crate::console;
 use crate::files::rename_durably;
@@ -77,7 +77,7 @@ impl Download<'_> {
     fn receive(&self, file: &mut File, bar: &ProgressBar) -> Result<(), Fault> {
         // Without a size, a range might start at the end, which servers refuse.
         let wanted = if self.metadata.size.is_some() { file.stream_position()? } else { 0 };
-        let (body, start) = self.client.contents(self.url_path, wanted)?;
+        let (body, start) = self.client.contents(self.url_path, ByteRange { first: wanted, last: None })?;
         file.seek(SeekFrom::Start(start))?;
         bar.set_position(start);
         // One byte too many fails the check, and an endless body cannot fill the disk.

@@ -47,6 +47,18 @@ pub struct Status {
     retry_after: Option<Duration>,
 }
 
+/// The bytes from `first` to `last`, or to the file's end.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ByteRange {
+    pub first: u64,
+    pub last: Option<u64>,
+}
+
+impl ByteRange {
+    const ALL: Self = Self { first: 0, last: None };
+}
+
+#[derive(Clone)]
 pub struct Client {
     agent: Agent,
     endpoint: Uri,
@@ -74,7 +86,7 @@ impl Client {
     }
 
     pub fn metadata(&self, path: &str) -> Result<Metadata, Fault> {
-        let responses = self.follow(Method::HEAD, path, 0, environment::metadata_timeout())?;
+        let responses = self.follow(Method::HEAD, path, ByteRange::ALL, environment::metadata_timeout())?;
         let first = |name| responses.iter().find_map(|response| header(response, name));
         // On a redirect, `ETag` and `Content-Length` describe the redirect's own text.
         let of_file = |name| header(responses.last().filter(|last| last.status().is_success())?, name);
@@ -90,17 +102,17 @@ impl Client {
         Ok(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size })
     }
 
-    /// The file from `offset` on, and the offset at which it does start: a server may ignore the range.
-    pub fn contents(&self, path: &str, offset: u64) -> Result<(impl io::Read + use<>, u64), Fault> {
-        let mut responses = self.follow(Method::GET, path, offset, environment::download_timeout())?;
+    /// A part of the file, and the offset at which it does start: a server may ignore the range.
+    pub fn contents(&self, path: &str, range: ByteRange) -> Result<(impl io::Read + use<>, u64), Fault> {
+        let mut responses = self.follow(Method::GET, path, range, environment::download_timeout())?;
         let response = responses.pop().expect("there is at least one response");
-        let start = if response.status() == 206 { offset } else { 0 };
+        let start = if response.status() == 206 { range.first } else { 0 };
         Ok((response.into_body().into_reader(), start))
     }
 
     /// An answer of the API, and the query of its next page. The link's host is ignored, as mirrors leave it the hub's.
     pub fn json<T: DeserializeOwned>(&self, path: &str) -> Result<(T, Option<String>), Fault> {
-        let mut responses = self.follow(Method::GET, path, 0, environment::metadata_timeout())?;
+        let mut responses = self.follow(Method::GET, path, ByteRange::ALL, environment::metadata_timeout())?;
         let response = responses.pop().expect("there is at least one response");
         let next = header(&response, "link").and_then(|links| {
             let link = links.split('<').find(|link| link.contains("rel=\"next\""))?;
@@ -114,12 +126,18 @@ impl Client {
     }
 
     /// Every response on the way to the file.
-    fn follow(&self, method: Method, path: &str, offset: u64, timeout: Duration) -> Result<Vec<Response<Body>>, Fault> {
+    fn follow(
+        &self,
+        method: Method,
+        path: &str,
+        range: ByteRange,
+        timeout: Duration,
+    ) -> Result<Vec<Response<Body>>, Fault> {
         let mut url = format!("{}{path}", self.endpoint.to_string().trim_end_matches('/'));
         let mut responses = Vec::new();
         while responses.len() <= MAX_REDIRECTS {
             let uri = url.parse().map_err(|_| Fault::Protocol("it redirects to an invalid address".to_owned()))?;
-            let response = self.send(&method, &uri, offset, timeout)?;
+            let response = self.send(&method, &uri, range, timeout)?;
             // A large file's redirect says all that HEAD asks, so its storage server is left alone.
             let is_described = method == Method::HEAD && header(&response, "x-linked-size").is_some();
             let next = match (response.status().as_u16(), header(&response, "location")) {
@@ -137,10 +155,11 @@ impl Client {
         Err(Fault::Protocol(format!("it redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn send(&self, method: &Method, uri: &Uri, offset: u64, timeout: Duration) -> Result<Response<Body>, Fault> {
+    fn send(&self, method: &Method, uri: &Uri, range: ByteRange, timeout: Duration) -> Result<Response<Body>, Fault> {
         let mut request = Request::builder().method(method).uri(uri).header("accept-encoding", "identity");
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
+        if range != ByteRange::ALL {
+            let last = range.last.map_or(String::new(), |last| last.to_string());
+            request = request.header("range", format!("bytes={}-{last}", range.first));
         }
         if let Some(token) = self.token.as_ref().filter(|_| may_see_token(&self.endpoint, uri)) {
             request = request.header("authorization", format!("Bearer {token}"));

@@ -6,6 +6,7 @@ mod dataset;
 mod download;
 mod environment;
 mod http;
+mod in_place;
 mod name;
 mod repository;
 
@@ -19,6 +20,7 @@ use serde::Deserialize;
 use crate::error::bad_input;
 use crate::model::ADAPTER_CONFIG;
 pub use dataset::DatasetUrl;
+use in_place::{Seekable, open_on_disk};
 pub use name::{DATASET_PREFIX, at_commit, split_commit, split_revision};
 use name::{Name, stays_inside};
 use repository::{Probe, Repository, Snapshot};
@@ -47,27 +49,41 @@ pub fn model_folder_without_weights(name: &str) -> Result<Fetched> {
 
 /// `name` is a file, or `OWNER/NAME/FILE` with an optional `@REVISION` after the name. `parts_of` lists the files
 /// that belong with it.
-pub fn model_file(name: &str, parts_of: fn(&str) -> Vec<String>, may_download: bool) -> Result<Fetched> {
+pub fn model_file(name: &str, parts_of: fn(&str) -> Vec<String>) -> Result<Fetched> {
     if Path::new(name).is_file() {
         return Ok(Fetched { path: name.into(), revision: None });
     }
-    let (repository, file) = Name::of_model_file(name).ok_or_else(|| {
-        bad_input!("there is no file {name}; one on the hub is named as in Qwen/Qwen3-0.6B-GGUF/Qwen3-0.6B-Q8_0.gguf")
-    })?;
+    let (repository, file) = parse_model_file(name)?;
     let gather = |snapshot: &Snapshot| {
         for part in parts_of(file) {
-            if !may_download && !snapshot.has_cached(&part) {
-                return Err(bad_input!(
-                    "{name} is not in the cache, and holds its config with its weights. To plan without them, name \
-                     the model that it was made from, and set `lora.base` to the file's format"
-                ));
-            }
             snapshot.require(&part)?;
         }
         snapshot.require(file)
     };
     let (path, commit) = Repository::open(repository)?.fetch(Probe::File(file), gather)?;
     Ok(Fetched { path, revision: Some(commit) })
+}
+
+/// A file, with what messages call it.
+pub type NamedFile = (String, Box<dyn Seekable>);
+
+/// The files of `model_file` and their commit, with no download: what the cache lacks is read from the hub.
+pub fn model_file_in_place(name: &str, parts_of: fn(&str) -> Vec<String>) -> Result<(Vec<NamedFile>, Option<String>)> {
+    let names = parts_of(name).into_iter();
+    if Path::new(name).is_file() {
+        let files = names.map(|name| open_on_disk(name.as_ref()).map(|file| (name, file)));
+        return Ok((files.collect::<Result<_>>()?, None));
+    }
+    let (repository, file) = parse_model_file(name)?;
+    let gather = |snapshot: &Snapshot| parts_of(file).iter().map(|part| snapshot.open_in_place(part)).collect();
+    let (files, commit): (Vec<_>, _) = Repository::open(repository)?.for_a_part().fetch(Probe::File(file), gather)?;
+    Ok((names.zip(files).collect(), Some(commit)))
+}
+
+fn parse_model_file(name: &str) -> Result<(Name, &str)> {
+    Name::of_model_file(name).ok_or_else(|| {
+        bad_input!("there is no file {name}; one on the hub is named as in Qwen/Qwen3-0.6B-GGUF/Qwen3-0.6B-Q8_0.gguf")
+    })
 }
 
 fn fetch_model(name: &str, fetch: impl FnOnce(Repository) -> Result<(PathBuf, String)>) -> Result<Fetched> {

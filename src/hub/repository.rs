@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow};
 use super::cache::{Absence, Cache};
 use super::download::Download;
 use super::http::{Backoff, Client, Fault, Metadata, Status};
+use super::in_place::{RemoteFile, Seekable, open_on_disk};
 use super::name::{DATASET_PREFIX, Kind, Name, PARQUET_COPY, is_commit};
 use super::{api, environment};
 use crate::console;
@@ -105,7 +106,9 @@ impl Repository {
     fn move_revision(&self, client: &Client, commit: &str) -> io::Result<()> {
         let Self { name, cache, .. } = self;
         let earlier = cache.commit_of(&name.revision);
-        if earlier.as_deref() == Some(commit) || (self.is_partial && earlier.is_some()) {
+        // Python takes a revision that has no snapshot for a damaged cache.
+        let stays = self.is_partial && (earlier.is_some() || cache.files(commit).is_empty());
+        if stays || earlier.as_deref() == Some(commit) {
             return Ok(());
         }
         let files = earlier.map(|earlier| cache.files(&earlier)).unwrap_or_default();
@@ -214,6 +217,23 @@ impl Snapshot<'_> {
 
     pub fn require(&self, file: &str) -> Result<PathBuf> {
         self.find(file)?.ok_or_else(|| self.lacks(file))
+    }
+
+    /// The cached file, or else the hub's, of which only what is read gets sent.
+    pub fn open_in_place(&self, file: &str) -> Result<Box<dyn Seekable>> {
+        let Self { repository, commit, client } = *self;
+        if self.has_cached(file) {
+            return open_on_disk(&repository.cache.file(commit, file));
+        }
+        let client = client.ok_or_else(|| repository.not_cached(file))?;
+        let url_path = repository.name.url_path(commit, file);
+        let size = match repository.patiently(file, || client.metadata(&url_path)) {
+            Ok(Metadata { size: Some(size), .. }) => size,
+            Ok(_) => return Err(repository.failure(file, Fault::Protocol("it gives no size".to_owned()))),
+            Err(Fault::Status(status)) if is_absence(&status) => return Err(self.lacks(file)),
+            Err(fault) => return Err(repository.refusal(file, fault)),
+        };
+        Ok(Box::new(RemoteFile { client: client.clone(), url_path, label: repository.label(file), size, position: 0 }))
     }
 
     pub fn lacks(&self, file: &str) -> anyhow::Error {

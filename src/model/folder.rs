@@ -11,6 +11,7 @@ use super::overlay::{Overlaid, Overlay};
 use super::stops;
 use super::store::Store;
 use super::{Blocks, Config, Formats, Layout, ModelFiles, Stored, TensorKind, TensorSpec, Tokenizer, WeightSource};
+use crate::gguf;
 
 pub struct Model {
     pub folder: PathBuf,
@@ -36,6 +37,11 @@ impl Model {
     /// The config and tokenizer in `folder`, with the `weights` of another folder, or of one safetensors or GGUF file.
     pub fn open_parts(folder: &Path, weights: &Path) -> Result<Self> {
         Self::open_with(folder, |config| Store::open(weights, config))
+    }
+
+    /// The config and tokenizer in `folder`, with the weights of a GGUF that is open already.
+    pub fn open_gguf(folder: &Path, weights: impl FnOnce(&Config) -> Result<gguf::Weights> + Send) -> Result<Self> {
+        Self::open_with(folder, |config| weights(config).map(Store::Gguf))
     }
 
     /// Enough to plan a run.
@@ -77,6 +83,11 @@ impl Model {
     /// Removes `folder` when it is dropped.
     pub fn keeping(self, folder: TempDir) -> Self {
         Self { _temporary: Some(folder), ..self }
+    }
+
+    /// The file that the stored weights are in, if that is a GGUF.
+    pub fn gguf(&self) -> Option<&gguf::Weights> {
+        self.store.gguf()
     }
 
     fn overlaid(&self) -> Overlaid<'_> {

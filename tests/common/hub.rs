@@ -38,6 +38,8 @@ pub struct Request {
     pub to_storage: bool,
     pub token: Option<String>,
     pub range_start: Option<usize>,
+    /// The last byte that it asks for.
+    pub range_end: Option<usize>,
     pub at: Instant,
 }
 
@@ -164,7 +166,7 @@ pub fn etag(file: &str, contents: &[u8]) -> String {
 }
 
 fn is_large(file: &str) -> bool {
-    file.ends_with(".safetensors") || file.ends_with(".parquet")
+    [".safetensors", ".parquet", ".gguf"].iter().any(|ending| file.ends_with(ending))
 }
 
 fn serve(mut stream: TcpStream, to_storage: bool, state: &Mutex<State>) {
@@ -209,13 +211,15 @@ fn read_request(stream: &TcpStream, to_storage: bool) -> Option<Request> {
     let (method, target) = head.first()?.split_once(' ')?;
     let target = target.split(' ').next()?;
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
+    let range = header("range").and_then(|value| value.strip_prefix("bytes=")?.split_once('-'));
     Some(Request {
         method: method.to_owned(),
         path: path.to_owned(),
         query: query.to_owned(),
         to_storage,
         token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
-        range_start: header("range").and_then(|value| value.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()),
+        range_start: range.and_then(|(first, _)| first.parse().ok()),
+        range_end: range.and_then(|(_, last)| last.parse().ok()),
         at: Instant::now(),
     })
 }
@@ -325,11 +329,12 @@ impl Reply {
 
     fn contents(contents: &[u8], request: &Request) -> Self {
         let size = contents.len();
+        let end = request.range_end.map_or(size, |last| size.min(last + 1));
         match request.range_start {
             None => Self { status: 200, body: contents.into(), ..Self::default() },
             Some(start) if start >= size => Self::text(416, ""),
-            Some(start) => Self { status: 206, body: contents[start..].into(), ..Self::default() }
-                .with(format!("Content-Range: bytes {start}-{}/{size}", size - 1)),
+            Some(start) => Self { status: 206, body: contents[start..end].into(), ..Self::default() }
+                .with(format!("Content-Range: bytes {start}-{}/{size}", end - 1)),
         }
     }
 

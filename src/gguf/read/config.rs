@@ -207,9 +207,9 @@ fn rope_scaling(keys: &Keys<'_>, parts: &Parts, theta: f64, head_dim: u32) -> Re
         return Err(keys.refuse("rope.scaling.attn_factor", "it is supported only with YaRN"));
     }
     let Some(placed) = divisors else { return Ok(Value::Null) };
-    let divisors = match placed.1.kind {
-        TensorType::Plain(dtype) => Stored { dtype, bytes: parts.bytes(placed).into() }.to_f32(),
-        TensorType::Blocks(_) => Vec::new(),
+    let divisors = match (placed.1.kind, parts.bytes(placed)) {
+        (TensorType::Plain(dtype), Some(bytes)) => Stored { dtype, bytes: bytes.into() }.to_f32(),
+        _ => Vec::new(),
     };
     llama3_scaling(&divisors, theta, head_dim).ok_or_else(|| {
         bad_input!("{}: `{ROPE_DIVISORS}` scales RoPE in another way than Llama 3's", keys.metadata.path.display())

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::config::ROPE_DIVISORS;
 use crate::console::excerpt;
 use crate::error::bad_input;
 use crate::gguf::header::ALIGNMENT;
@@ -19,6 +21,10 @@ use crate::model::map_file;
 pub const MAGIC: &[u8; 4] = b"GGUF";
 /// Far above any vocabulary. It bounds the memory that a damaged count can ask for.
 const LONGEST_LIST: usize = 1 << 23;
+/// Likewise, far above a whole `tokenizer.json`.
+const LONGEST_TEXT: usize = 1 << 27;
+/// A header is read in pieces of this size, each of which may be a request. A vocabulary takes up to a dozen.
+const PIECE_BYTES: usize = 1 << 20;
 const MOST_DIMENSIONS: usize = 4;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -57,37 +63,62 @@ pub struct Tensor {
 pub struct File {
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
-    handle: fs::File,
-    pub bytes: Mmap,
+    values: Values,
+}
+
+enum Values {
+    Mapped {
+        handle: fs::File,
+        bytes: Mmap,
+    },
+    /// All but the one tensor that belongs to the config.
+    Absent {
+        rope_divisors: Option<Vec<u8>>,
+    },
 }
 
 impl File {
     pub fn open(path: &Path) -> Result<Self> {
         let (handle, bytes) = map_file(path)?;
-        let mut reader = Reader { path, bytes: &bytes, at: 0 };
-        if !bytes.starts_with(MAGIC) {
-            let hint = if bytes.starts_with(b"version https://git-lfs") { ": it needs `git lfs pull`" } else { "" };
-            return Err(bad_input!("{} is no GGUF file{hint}", path.display()));
+        let (metadata, tensors) = Reader { path, source: &mut &bytes[..], len: bytes.len(), at: 0 }.header()?;
+        Ok(Self { metadata, tensors, values: Values::Mapped { handle, bytes } })
+    }
+
+    /// Reads little more of `source` than its header. `path` is what messages call it.
+    pub fn open_without_weights(path: &Path, mut source: impl Read + Seek) -> Result<Self> {
+        let len = source.seek(SeekFrom::End(0)).with_context(|| cannot_read(path))? as usize;
+        source.rewind().with_context(|| cannot_read(path))?;
+        let pieces = &mut BufReader::with_capacity(PIECE_BYTES, &mut source);
+        let (metadata, tensors) = Reader { path, source: pieces, len, at: 0 }.header()?;
+
+        let divisors = tensors.iter().find(|tensor| tensor.name == ROPE_DIVISORS && tensor.range.len() <= PIECE_BYTES);
+        let read = |tensor: &Tensor| -> io::Result<Vec<u8>> {
+            let mut bytes = vec![0; tensor.range.len()];
+            source.seek(SeekFrom::Start(tensor.range.start as u64))?;
+            source.read_exact(&mut bytes)?;
+            Ok(bytes)
+        };
+        let rope_divisors = divisors.map(read).transpose().with_context(|| cannot_read(path))?;
+        Ok(Self { metadata, tensors, values: Values::Absent { rope_divisors } })
+    }
+
+    /// `None` if the file was opened without them.
+    pub fn bytes(&self, tensor: &Tensor) -> Option<&[u8]> {
+        match &self.values {
+            Values::Mapped { bytes, .. } => Some(&bytes[tensor.range.clone()]),
+            Values::Absent { rope_divisors } => rope_divisors.as_deref().filter(|_| tensor.name == ROPE_DIVISORS),
         }
-        reader.take(MAGIC.len())?;
-        let version = reader.u32()?;
-        if !(2..=3).contains(&version) {
-            return Err(bad_input!("{} has GGUF version {version}; little-endian 2 and 3 are read", path.display()));
-        }
-        let (tensor_count, key_count) = (reader.count()?, reader.count()?);
-        let metadata = Metadata { path: path.into(), keys: reader.keys(key_count)? };
-        let alignment = metadata.get::<u32>("general.alignment")?.map_or(ALIGNMENT, |bytes| bytes as usize);
-        if !alignment.is_power_of_two() {
-            return Err(metadata.refuse("general.alignment", "it must be a power of 2"));
-        }
-        let tensors = reader.tensors(tensor_count, alignment)?;
-        Ok(Self { metadata, tensors, handle, bytes })
     }
 
     /// Reading the mapping of a file that has since been cut short would end the process with SIGBUS.
     pub fn is_whole(&self) -> bool {
-        self.handle.metadata().is_ok_and(|now| now.len() == self.bytes.len() as u64)
+        let Values::Mapped { handle, bytes } = &self.values else { return false };
+        handle.metadata().is_ok_and(|now| now.len() == bytes.len() as u64)
     }
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
 }
 
 pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -96,23 +127,50 @@ pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 struct Reader<'a> {
     path: &'a Path,
-    bytes: &'a [u8],
+    source: &'a mut dyn BufRead,
+    /// Of the whole file.
+    len: usize,
     at: usize,
 }
 
-impl<'a> Reader<'a> {
+impl Reader<'_> {
+    fn header(mut self) -> Result<(Metadata, Vec<Tensor>)> {
+        let path = self.path;
+        let start = self.source.fill_buf().with_context(|| cannot_read(path))?;
+        if !start.starts_with(MAGIC) {
+            let hint = if start.starts_with(b"version https://git-lfs") { ": it needs `git lfs pull`" } else { "" };
+            return Err(bad_input!("{} is no GGUF file{hint}", path.display()));
+        }
+        self.array::<{ MAGIC.len() }>()?;
+        let version = self.u32()?;
+        if !(2..=3).contains(&version) {
+            return Err(bad_input!("{} has GGUF version {version}; little-endian 2 and 3 are read", path.display()));
+        }
+        let (tensor_count, key_count) = (self.count()?, self.count()?);
+        let metadata = Metadata { path: path.into(), keys: self.keys(key_count)? };
+        let alignment = metadata.get::<u32>("general.alignment")?.map_or(ALIGNMENT, |bytes| bytes as usize);
+        if !alignment.is_power_of_two() {
+            return Err(metadata.refuse("general.alignment", "it must be a power of 2"));
+        }
+        Ok((metadata, self.tensors(tensor_count, alignment)?))
+    }
+
     fn damaged(&self, cause: impl std::fmt::Display) -> Error {
         damaged(self.path, format_args!("{cause}, at byte {}", self.at))
     }
 
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        let taken = self.bytes[self.at..].get(..len).ok_or_else(|| self.damaged("its header runs past its end"))?;
-        self.at += len;
-        Ok(taken)
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        if bytes.len() > self.len - self.at {
+            return Err(self.damaged("its header runs past its end"));
+        }
+        self.at += bytes.len();
+        self.source.read_exact(bytes).with_context(|| cannot_read(self.path))
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        Ok(self.take(N)?.try_into()?)
+        let mut bytes = [0; N];
+        self.fill(&mut bytes)?;
+        Ok(bytes)
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -130,7 +188,12 @@ impl<'a> Reader<'a> {
 
     fn string(&mut self) -> Result<String> {
         let len = self.size()?;
-        Ok(str::from_utf8(self.take(len)?).map_err(|_| self.damaged("a text is not UTF-8"))?.into())
+        if len > LONGEST_TEXT {
+            return Err(self.damaged(format_args!("a text has {len} bytes")));
+        }
+        let mut bytes = vec![0; len];
+        self.fill(&mut bytes)?;
+        String::from_utf8(bytes).map_err(|_| self.damaged("a text is not UTF-8"))
     }
 
     fn keys(&mut self, count: usize) -> Result<BTreeMap<String, Value>> {
@@ -186,8 +249,8 @@ impl<'a> Reader<'a> {
         let start = self.at.next_multiple_of(alignment);
         for Tensor { name, range, .. } in &mut tensors {
             *range = start + range.start..start + range.end;
-            if range.end > self.bytes.len() {
-                let (name, end, len) = (excerpt(name), range.end, self.bytes.len());
+            if range.end > self.len {
+                let (name, end, len) = (excerpt(name), range.end, self.len);
                 return Err(damaged(self.path, format_args!("{name} ends at byte {end}, and the file at {len}")));
             }
         }

@@ -10,7 +10,7 @@ mod tokenizer;
 mod weights;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -35,7 +35,17 @@ pub fn is_gguf(path: &Path) -> bool {
 
 /// `tokenizer` is a folder whose tokenizer and chat template replace the file's own.
 pub fn open(path: &Path, tokenizer: Option<&Path>) -> Result<Model> {
-    let parts = Parts::open(path)?;
+    model_of(Parts::open(path)?, tokenizer)
+}
+
+/// Enough to plan a run: only the headers are read. `files` are those of `part_names`, each with its name.
+pub fn open_without_weights(files: Vec<(String, impl Read + Seek)>, tokenizer: Option<&Path>) -> Result<Model> {
+    let files = files.into_iter().map(|(name, source)| file::File::open_without_weights(name.as_ref(), source));
+    model_of(Parts::join(files.collect::<Result<_>>()?)?, tokenizer)
+}
+
+fn model_of(parts: Parts, tokenizer: Option<&Path>) -> Result<Model> {
+    let path = parts.metadata().path.clone();
     let (metadata, config) = (parts.metadata(), config::describe(&parts)?);
     let mut files = match tokenizer {
         Some(other) => ModelFiles::read(other)?,
@@ -47,9 +57,10 @@ pub fn open(path: &Path, tokenizer: Option<&Path>) -> Result<Model> {
     let prefix = format!("{:.64}-", path.file_name().unwrap_or_default().to_string_lossy());
     let folder = TempDir::with_prefix(prefix).context("cannot create a temporary folder; set TMPDIR")?;
     files.write(folder.path())?;
-    let model = Model::open_parts(folder.path(), path).with_context(|| format!("the model {}", path.display()))?;
-    if let Some(other) = tokenizer {
-        tokenizer::require_same_tokens(metadata, &model.tokenizer, other)?;
+    let model = Model::open_gguf(folder.path(), |config| Weights::of_parts(parts, config));
+    let model = model.with_context(|| format!("the model {}", path.display()))?;
+    if let Some((other, weights)) = tokenizer.zip(model.gguf()) {
+        tokenizer::require_same_tokens(weights.metadata(), &model.tokenizer, other)?;
     }
     Ok(model.keeping(folder))
 }

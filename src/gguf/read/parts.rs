@@ -35,7 +35,11 @@ impl Parts {
             || vec![path.into()],
             |name| part_names(name).into_iter().map(std::path::PathBuf::from).collect(),
         );
-        let files = names.iter().map(|name| File::open(name)).collect::<Result<Vec<_>>>()?;
+        Self::join(names.iter().map(|name| File::open(name)).collect::<Result<_>>()?)
+    }
+
+    /// `files` are in the order of `part_names`.
+    pub fn join(files: Vec<File>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for (index, File { metadata, tensors: listed, .. }) in files.iter().enumerate() {
             let number = metadata.get::<u16>("split.no")?.map_or(0, usize::from);
@@ -66,8 +70,9 @@ impl Parts {
         &self.files[file].metadata.path
     }
 
-    pub fn bytes(&self, (file, tensor): &(usize, Tensor)) -> &[u8] {
-        &self.files[*file].bytes[tensor.range.clone()]
+    /// `None` if the files were opened without their weights.
+    pub fn bytes(&self, (file, tensor): &(usize, Tensor)) -> Option<&[u8]> {
+        self.files[*file].bytes(tensor)
     }
 
     pub fn are_whole(&self) -> bool {

@@ -62,6 +62,11 @@ impl Contents {
     }
 }
 
+fn planned(parts: &[PathBuf], tokenizer: Option<&Path>) -> Model {
+    let files = parts.iter().map(|path| (path.display().to_string(), File::open(path).unwrap()));
+    open_without_weights(files.collect(), tokenizer).unwrap()
+}
+
 #[track_caller]
 fn refusal(path: &Path) -> String {
     let error = open(path, None).err().expect("the file was read");
@@ -90,6 +95,7 @@ fn each_family_comes_back_with_its_arithmetic_and_its_weights() {
             assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < 1e-4), "{name}");
         }
         assert_eq!(Layout::model(ours), Layout::model(theirs), "{name}");
+        assert_eq!(&planned(&[exported.path("model.gguf")], Some(exported.folder.path())).config, theirs, "{name}");
         for spec in &Layout::model(ours).tensors {
             assert!(read.tensor(spec).unwrap().bytes == exported.model.tensor(spec).unwrap().bytes, "{}", spec.name);
         }
@@ -117,6 +123,7 @@ fn qwen35_comes_back_with_its_value_heads_in_order() {
         contents.write(&other);
         let read = open(&other, None).unwrap();
         assert_eq!(read.config, ours.config);
+        assert_eq!(planned(std::slice::from_ref(&other), None).stored_formats(), read.stored_formats());
         for spec in &specs {
             let [ours, theirs] = [ours, &read].map(|model| model.tensor(spec).unwrap().to_f32());
             assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < tolerance), "{}", spec.name);
@@ -206,6 +213,7 @@ fn mixed_types_in_split_files_keep_their_blocks() {
         part.write(&names[number]);
     }
     assert!(names.iter().all(|name| open(name, None).unwrap().fingerprint() == whole.fingerprint()));
+    assert_eq!(planned(&names, None).stored_formats(), Some(formats));
     fs::rename(&names[1], exported.path("renamed.gguf")).unwrap();
     assert!(refusal(&names[0]).contains("m-00002-of-00002.gguf"));
     assert!(refusal(&exported.path("renamed.gguf")).contains("is part 2 of 2"));

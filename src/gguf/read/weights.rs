@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::config::{ROPE_DIVISORS, prediction_layers};
-use super::file::{Tensor, damaged};
+use super::file::{Metadata, Tensor, damaged};
 use super::parts::Parts;
 use crate::console::excerpt;
 use crate::error::bad_input;
@@ -26,7 +26,11 @@ pub struct Weights {
 
 impl Weights {
     pub fn open(path: &Path, config: &Config) -> Result<Self> {
-        let weights = Self { parts: Parts::open(path)?, config: config.clone() };
+        Self::of_parts(Parts::open(path)?, config)
+    }
+
+    pub(super) fn of_parts(parts: Parts, config: &Config) -> Result<Self> {
+        let weights = Self { parts, config: config.clone() };
         let mut unread: BTreeSet<_> = weights.parts.tensors.keys().filter(|&name| name != ROPE_DIVISORS).collect();
         for layer in (config.layers.len()..).take(prediction_layers(weights.parts.metadata())? as usize) {
             unread.retain(|name| !name.starts_with(&format!("blk.{layer}.")));
@@ -41,7 +45,8 @@ impl Weights {
             if spec.role == Role::Vector && matches!(kind, TensorType::Blocks(_)) {
                 return Err(bad_input!("{path}: `{name}` is stored as {kind}, and only matrices may be quantized"));
             }
-            if spec.kind == TensorKind::DeltaALog && !weights.tensor(spec)?.to_f32().into_iter().all(f32::is_finite) {
+            let has_no_log = |stored: Stored<'_>| !stored.to_f32().into_iter().all(f32::is_finite);
+            if spec.kind == TensorKind::DeltaALog && weights.tensor(spec).is_ok_and(has_no_log) {
                 return Err(damaged(
                     weights.parts.path_of(*file),
                     format_args!("`{name}` has a value that is not negative"),
@@ -50,7 +55,8 @@ impl Weights {
             unread.remove(name);
         }
         if let Some(name) = unread.first() {
-            return Err(bad_input!("{} holds {}, for which the model has no place", path.display(), excerpt(name)));
+            let path = weights.parts.metadata().path.display();
+            return Err(bad_input!("{path} holds {}, for which the model has no place", excerpt(name)));
         }
         weights.require_plausible_values()?;
         Ok(weights)
@@ -61,7 +67,7 @@ impl Weights {
     fn require_plausible_values(&self) -> Result<()> {
         let placed: Vec<_> = self.parts.tensors.values().collect();
         let fault = placed.par_iter().find_map_first(|&placed @ (file, Tensor { name, kind, .. })| {
-            let bytes = self.parts.bytes(placed);
+            let bytes = self.parts.bytes(placed)?;
             let fault = if !kind.is_finite(bytes) {
                 "has values that are not finite"
             } else if name.ends_with("norm.weight") && bytes.iter().all(|&byte| byte == 0) {
@@ -74,6 +80,10 @@ impl Weights {
         fault.map_or(Ok(()), Err)
     }
 
+    pub(super) fn metadata(&self) -> &Metadata {
+        self.parts.metadata()
+    }
+
     fn find(&self, spec: &TensorSpec) -> Result<&(usize, Tensor)> {
         let name = tensors::names(&self.config, spec).into_iter().next().context("every tensor has a GGUF name")?;
         let path = self.parts.metadata().path.display();
@@ -83,7 +93,8 @@ impl Weights {
     /// With the rows in order.
     fn bytes(&self, spec: &TensorSpec) -> Result<(TensorType, Cow<'_, [u8]>)> {
         let placed = self.find(spec)?;
-        Ok((placed.1.kind, tensors::restore_rows(&self.config, spec, self.parts.bytes(placed).into())))
+        let bytes = self.parts.bytes(placed).context("the model was opened without its weights")?;
+        Ok((placed.1.kind, tensors::restore_rows(&self.config, spec, bytes.into())))
     }
 
     pub fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
@@ -119,7 +130,7 @@ impl Weights {
 
     /// The same whichever way the tensors are split into files.
     pub fn hash(&self) -> u64 {
-        hash_of_tensors(self.parts.tensors.values().map(|placed| self.parts.bytes(placed)))
+        hash_of_tensors(self.parts.tensors.values().filter_map(|placed| self.parts.bytes(placed)))
     }
 
     pub fn are_whole(&self) -> bool {
