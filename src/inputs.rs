@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::agent::{Agent, AgentSettings};
 use crate::backend::{KvFormat, Setup};
 use crate::console;
-use crate::data::{self, Dataset, Loader, Needs, Problem, Supervision};
+use crate::data::{self, Dataset, Loader, Needs, Problem, RowRules, Split, Supervision};
 use crate::error::bad_input;
 use crate::gguf;
 use crate::model::{Model, WeightSource};
@@ -35,6 +35,7 @@ pub struct Inputs<'r> {
     pub teacher: Option<Teacher>,
     pub train: Option<Dataset>,
     pub eval: Option<Dataset>,
+    pub row_rules: RowRules,
     pub rewards: Rewards,
     pub agent: Option<Agent>,
 }
@@ -46,17 +47,17 @@ impl<'r> Inputs<'r> {
 
     /// A `model` that is given stands in for the recipe's.
     pub fn load_with(recipe: &'r Recipe, splits: Splits, model: Option<Model>) -> Result<Self> {
-        Self::load_by(Request::default(), recipe, splits, model, false)
+        Self::load_by(Request::default(), recipe, splits, model, RowRules::Current)
     }
 
-    /// Also takes rows that only version 1 took. The data's hash then tells whether the run began with them.
-    pub fn load_to_resume(recipe: &'r Recipe) -> Result<Self> {
-        Self::load_by(Request::default(), recipe, Splits::Both, None, true)
+    pub fn load_to_train(recipe: &'r Recipe, row_rules: RowRules) -> Result<Self> {
+        Self::load_by(Request::default(), recipe, Splits::Both, None, row_rules)
     }
 
     /// For a plan alone.
     pub fn load_without_weights(recipe: &'r Recipe) -> Result<Self> {
-        Self::load_by(Request { without_weights: true, ..Request::default() }, recipe, Splits::Both, None, false)
+        let request = Request { without_weights: true, ..Request::default() };
+        Self::load_by(request, recipe, Splits::Both, None, RowRules::Current)
     }
 
     fn load_by(
@@ -64,7 +65,7 @@ impl<'r> Inputs<'r> {
         recipe: &'r Recipe,
         splits: Splits,
         model: Option<Model>,
-        resumes: bool,
+        row_rules: RowRules,
     ) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
@@ -88,8 +89,7 @@ impl<'r> Inputs<'r> {
         }
         accuracy_reward(recipe, rewards.names())?;
 
-        let as_version_1 = |error| resumes.then(|| load_data(recipe, &model, splits, true).ok()).flatten().ok_or(error);
-        let (train, eval) = load_data(recipe, &model, splits, false).or_else(as_version_1)?;
+        let (train, eval) = load_data(recipe, &model, splits, row_rules)?;
         let mut warnings = Vec::new();
         for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
             if !warnings.contains(warning) {
@@ -101,7 +101,7 @@ impl<'r> Inputs<'r> {
         }
         warnings.iter().for_each(console::warn);
         rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
-        let mut inputs = Self { recipe, model, revision, teacher, train, eval, rewards, agent };
+        let mut inputs = Self { recipe, model, revision, teacher, train, eval, row_rules, rewards, agent };
         inputs.try_rewards(MADE_UP_ANSWER)?;
         Ok(inputs)
     }
@@ -124,11 +124,6 @@ impl<'r> Inputs<'r> {
         let has_function = self.recipe.reward.iter().any(|reward| reward.function.is_some());
         let answers = vec![answer; if has_function { self.recipe.rollout.answers } else { 1 }];
         Ok(self.rewards.score(vec![Attempts { problem, answers }])?.swap_remove(0).swap_remove(0))
-    }
-
-    /// `data.train` and `data.eval` again, as version 1 read them.
-    pub fn data_as_version_1(&self) -> Result<(Option<Dataset>, Option<Dataset>)> {
-        load_data(self.recipe, &self.model, Splits::Both, true)
     }
 
     pub fn train_problems(&self) -> &[Problem] {
@@ -196,32 +191,13 @@ impl<'r> Inputs<'r> {
         warnings
     }
 
-    pub fn training_set(&mut self) -> ProblemSet<'_> {
-        let (recipe, problems) = (self.recipe, problems(&self.train, None));
-        let (sampling, max_tokens) = (recipe.rollout.sampling(), recipe.rollout.max_tokens);
-        ProblemSet {
-            recipe,
-            model: &self.model,
-            problems,
-            rewards: &mut self.rewards,
-            agent: self.agent.as_mut(),
-            sampling,
-            max_tokens,
-        }
-    }
-
-    pub fn evaluation_set(&mut self) -> ProblemSet<'_> {
-        let (recipe, problems) = (self.recipe, problems(&self.eval, self.recipe.eval.problems));
-        let (sampling, max_tokens) = (recipe.eval.sampling(), recipe.eval_max_tokens());
-        ProblemSet {
-            recipe,
-            model: &self.model,
-            problems,
-            rewards: &mut self.rewards,
-            agent: self.agent.as_mut(),
-            sampling,
-            max_tokens,
-        }
+    pub fn problem_set(&mut self, split: Split) -> ProblemSet<'_> {
+        let Self { recipe, model, rewards, agent, train, eval, .. } = self;
+        let (problems, sampling, max_tokens) = match split {
+            Split::Train => (problems(train, None), recipe.rollout.sampling(), recipe.rollout.max_tokens),
+            Split::Eval => (problems(eval, recipe.eval.problems), recipe.eval.sampling(), recipe.eval_max_tokens()),
+        };
+        ProblemSet { recipe, model, problems, rewards, agent: agent.as_mut(), sampling, max_tokens }
     }
 }
 
@@ -236,7 +212,7 @@ fn load_data(
     recipe: &Recipe,
     model: &Model,
     splits: Splits,
-    as_version_1: bool,
+    row_rules: RowRules,
 ) -> Result<(Option<Dataset>, Option<Dataset>)> {
     let longest = recipe.data.max_prompt_tokens.saturating_add(recipe.rollout.max_tokens);
     let supervision = recipe.sft.as_ref().map(|sft| Supervision::new(model, sft.completion_field.as_deref(), longest));
@@ -246,7 +222,7 @@ fn load_data(
         tokenizer: &model.tokenizer,
         needs: needs(recipe),
         supervision: supervision.as_ref(),
-        as_version_1,
+        row_rules,
     };
     loader.load(splits == Splits::Both)
 }

@@ -2,7 +2,7 @@
 
 pub mod common;
 
-use common::jobs::{job, resume};
+use common::jobs::{job, mark_as_version_1, resume};
 use common::{Outcome, Project, TinyModel};
 
 fn with_math_reward() -> Project {
@@ -67,6 +67,7 @@ fn a_run_that_skipped_lists_of_answers_resumes_without_them() {
     // To version 1 a list was as bad as this.
     write_rows("null");
     project.train("run", &settings("steps=1")).succeeds();
+    mark_as_version_1(&project, "run");
     write_rows("[1, 2]");
     for steps in ["steps=2", "steps=3"] {
         resume(&project, "run", &settings(steps)).succeeds().says("goes on without them");
@@ -147,6 +148,7 @@ fn large_key_biases_earn_a_warning_with_an_int8_cache() {
 fn a_tools_column_that_is_refused_does_not_stop_a_run_that_began_without_reading_it() {
     let project = Project::new(&TinyModel::qwen2());
     project.train("run", &["steps=1"]).succeeds();
+    mark_as_version_1(&project, "run");
     let rows = String::from_utf8(project.read("train.jsonl")).unwrap();
     project.write("train.jsonl", rows.replace('}', r#", "tools": "[{"}"#));
     project.train("other", &[]).is_refused("tools");

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::Overrides;
 use crate::backend;
 use crate::console;
+use crate::data::Split;
 use crate::error::bad_input;
 use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
@@ -83,7 +84,7 @@ impl Eval {
         inputs.rewards.begin_evaluation(trained.as_ref().map_or(0, |trained| trained.step));
         let progress = Progress::new(0, 0);
         let evaluation =
-            evaluate(&mut *backend.engine(), inputs.evaluation_set(), &mut progress.watch("eval", interrupt))?;
+            evaluate(&mut *backend.engine(), inputs.problem_set(Split::Eval), &mut progress.watch("eval", interrupt))?;
         drop(progress);
         console::result(serde_json::to_string(&evaluation)?)?;
         let Some(file) = &self.out else { return Ok(()) };

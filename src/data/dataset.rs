@@ -41,21 +41,9 @@ impl Dataset {
         }
         counts
     }
-
-    /// Leaves out the problems that accept several answers, if the rest have `wanted_hash`. Returns how many.
-    pub fn drop_answer_lists(&mut self, wanted_hash: &str) -> usize {
-        let has_one_answer = |problem: &Problem| problem.accepted.is_empty();
-        let lists = self.problems.iter().filter(|problem| !has_one_answer(problem)).count();
-        if lists == 0 || hash(self.problems.iter().filter(|problem| has_one_answer(problem))) != wanted_hash {
-            return 0;
-        }
-        self.problems.retain(has_one_answer);
-        self.hash = wanted_hash.to_owned();
-        lists
-    }
 }
 
-fn hash<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> String {
+fn hash(problems: &[Problem]) -> String {
     let mut hasher = Xxh3::new();
     let mut add = |part: &[u8]| {
         hasher.update(&(part.len() as u64).to_le_bytes());

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::dataset::Dataset;
 use super::demonstration::Supervision;
@@ -27,8 +28,18 @@ pub struct Loader<'run> {
     pub needs: Needs,
     /// Under `[sft]`, training rows become demonstrations.
     pub supervision: Option<&'run Supervision<'run>>,
-    /// Reads rows as version 1 did, for its runs: a message is its role and content, and a table's cell is text.
-    pub as_version_1: bool,
+    pub row_rules: RowRules,
+}
+
+/// How rows are read. A run records this, so that its data keeps its hash after an upgrade.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum RowRules {
+    /// A row has no tools, a message is its role and content, and an answer is one value.
+    #[serde(rename = "version-1")]
+    Version1,
+    #[default]
+    #[serde(rename = "version-2")]
+    Current,
 }
 
 impl Loader<'_> {

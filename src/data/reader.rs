@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::cell::Cell;
 use super::demonstration::Supervision;
 use super::fields::{self, Field};
-use super::load::Loader;
+use super::load::{Loader, RowRules};
 use super::messages::{self, Conversation, is_reply};
 use super::problem::{CheckReference, Problem};
 use super::prompt::{Prompt, Renderer};
@@ -230,7 +230,7 @@ impl<'run> RowReader<'run> {
             PromptSource::Agent => vec![Message::new("user", "")],
         };
         self.renderer().add_system(&mut messages);
-        if self.loader.as_version_1 {
+        if self.loader.row_rules == RowRules::Version1 {
             let plain = messages.iter().map(|message| Message::new(&message.role, message.text()));
             return Ok(Conversation { messages: plain.collect(), tools: Vec::new() });
         }
@@ -246,7 +246,7 @@ impl<'run> RowReader<'run> {
     fn answer<'row>(&self, row: &'row Cell) -> Result<Option<Cow<'row, Cell>>, String> {
         let Some(name) = self.answer_field else { return Ok(None) };
         let Some(cell) = row.field(name)?.filter(|cell| !cell.is_blank()) else { return Ok(None) };
-        let is_read_by_us = self.loader.needs.reference.is_some() && !self.loader.as_version_1;
+        let is_read_by_us = self.loader.needs.reference.is_some() && self.loader.row_rules == RowRules::Current;
         let list = match (cell, self.format) {
             (Cell::Text(text), Format::Table { .. }) if is_read_by_us => {
                 table::python_list(text).map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?
@@ -260,6 +260,9 @@ impl<'run> RowReader<'run> {
     fn accepted(&self, answer: Option<&Cell>, check: CheckReference) -> Result<Vec<String>, String> {
         let name = self.answer_field.unwrap_or_default();
         let cell = answer.ok_or_else(|| format!("it has nothing in `{name}`"))?;
+        if self.loader.row_rules == RowRules::Version1 && cell.as_text().is_none() {
+            return Err(format!("`{name}` must be one string or number"));
+        }
         let references = fields::references(name, cell)?;
         for text in &references {
             let as_saved = match self.format {

@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Dataset, OneOrMany};
+use crate::data::{OneOrMany, RowRules};
+use crate::hub;
 use crate::inputs::Inputs;
 use crate::model::Model;
 use crate::recipe::Recipe;
-use crate::{console, hub};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
@@ -21,6 +21,8 @@ pub struct Origin {
     #[serde(default)]
     pub eval_revision: OneOrMany<Option<String>>,
     pub eval_hash: Option<String>,
+    #[serde(default)]
+    pub row_rules: RowRules,
 }
 
 impl Origin {
@@ -34,6 +36,7 @@ impl Origin {
             train_hash: inputs.train.as_ref().map(|dataset| dataset.hash.clone()),
             eval_revision: inputs.eval.as_ref().map(|dataset| dataset.revision.clone()).unwrap_or_default(),
             eval_hash: inputs.eval.as_ref().map(|dataset| dataset.hash.clone()),
+            row_rules: inputs.row_rules,
         }
     }
 
@@ -59,40 +62,6 @@ impl Origin {
             pin_each(eval, eval_as_run, &self.eval_revision);
         }
         pinned
-    }
-
-    /// Version 1 kept tools from the chat template, and took a table's `['7']` for one answer. Its runs go on so.
-    pub fn read_rows_as_before(&self, inputs: &mut Inputs<'_>) {
-        let is_ours = |train: &Option<Dataset>, eval: &Option<Dataset>| {
-            let hashes = [train, eval].map(|dataset| dataset.as_ref().map(|dataset| &dataset.hash));
-            hashes == [self.train_hash.as_ref(), self.eval_hash.as_ref()]
-        };
-        if !is_ours(&inputs.train, &inputs.eval)
-            && let Ok((train, eval)) = inputs.data_as_version_1()
-            && is_ours(&train, &eval)
-        {
-            (inputs.train, inputs.eval) = (train, eval);
-            console::note(
-                "This run began without its rows' tools, tool calls and lists in a table's cell, and goes on without \
-                 them. --allow-changes takes them in",
-            );
-        }
-    }
-
-    /// Version 1 could not use a list of accepted answers, so with `data.skip_bad_rows` its runs left those rows out.
-    pub fn skip_rows_as_before(&self, inputs: &mut Inputs<'_>) {
-        for (key, dataset, hash) in
-            [("data.train", &mut inputs.train, &self.train_hash), ("data.eval", &mut inputs.eval, &self.eval_hash)]
-        {
-            let (Some(dataset), Some(hash)) = (dataset, hash) else { continue };
-            let dropped = dataset.drop_answer_lists(hash);
-            if dropped > 0 {
-                console::note(format!(
-                    "This run began without the rows of {key} that accept several answers ({dropped}), and goes on \
-                     without them. --allow-changes takes them in"
-                ));
-            }
-        }
     }
 
     /// One line for each difference that needs `--allow-changes`.

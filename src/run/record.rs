@@ -11,6 +11,7 @@ use super::folder::RunFolder;
 use super::logs;
 use super::origin::Origin;
 use crate::backend::MemoryPlan;
+use crate::data::RowRules;
 use crate::error::bad_input;
 use crate::files::replace_file;
 use crate::model::{Model, ModelFiles};
@@ -71,7 +72,8 @@ impl Record {
     /// only when the first is whole.
     fn migrated_from_version_1(self, folder: &RunFolder) -> Self {
         let has_saved = self.model_step.is_some() || folder.model().exists() || logs::saves_begun(folder) > 1;
-        Self { format_version: FORMAT_VERSION, has_saved, ..self }
+        let origin = Origin { row_rules: RowRules::Version1, ..self.origin };
+        Self { format_version: FORMAT_VERSION, has_saved, origin, ..self }
     }
 
     pub fn write(&self, folder: &RunFolder) -> Result<()> {

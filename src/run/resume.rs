@@ -9,6 +9,7 @@ use super::record::Record;
 use super::store::Store;
 use super::{Launch, RunFolder};
 use crate::console;
+use crate::data::RowRules;
 use crate::error::bad_input;
 use crate::model::Model;
 use crate::recipe::Recipe;
@@ -66,6 +67,11 @@ impl Earlier {
         self.checkpoint.state.step
     }
 
+    /// The run's own, until `--allow-changes` brings it up to date.
+    pub fn row_rules(&self, launch: &Launch) -> RowRules {
+        if launch.allow_changes { RowRules::Current } else { self.record.origin.row_rules }
+    }
+
     /// Whether there are changes, which it refuses without `--allow-changes`. Gives `model` the run's stop ids,
     /// unless its files have changed.
     pub fn guard(&self, recipe: &Recipe, origin: &Origin, model: &mut Model, launch: &Launch) -> Result<bool> {
@@ -110,6 +116,12 @@ impl Earlier {
         }
         if before.build != now.build {
             console::note("Another build of grpo made this run, so rounding may differ from an unbroken run's");
+        }
+        if now.origin.row_rules == RowRules::Version1 {
+            console::note(
+                "This run began before rows could have tools, tool calls or lists of accepted answers, and goes on \
+                 without them. --allow-changes takes them in",
+            );
         }
         let (kept, keep) = (self.recipe.checkpoint.keep, recipe.checkpoint.keep);
         if keep < kept {

@@ -10,6 +10,7 @@ use super::logs::Logs;
 use super::saver::{Saver, Snapshot};
 use super::soundness::gives_finite_gradient;
 use super::summary::Summary;
+use crate::data::Split;
 use crate::inputs::Inputs;
 use crate::interrupt::Interrupted;
 use crate::progress::Progress;
@@ -113,7 +114,7 @@ impl Session<'_, '_> {
 
     /// A warm start samples no batch.
     fn train_and_log_samples(&mut self) -> Result<(Option<Batch>, Metrics)> {
-        let (recipe, mut set) = (self.trainer.recipe, self.inputs.training_set());
+        let (recipe, mut set) = (self.trainer.recipe, self.inputs.problem_set(Split::Train));
         if let Some(sft) = &recipe.sft {
             let (rows, metrics) = self.trainer.supervised_step(&set, sft.batch, &self.progress)?;
             self.logs.write_demonstrations(metrics.step, &rows, &set.model.tokenizer, recipe.log.samples)?;
@@ -150,7 +151,7 @@ impl Session<'_, '_> {
         self.inputs.rewards.begin_evaluation(state.step);
         let mut watch = self.progress.watch("eval", interrupt);
         let evaluation =
-            timed(&mut seconds, || evaluate(&mut *backend.engine(), self.inputs.evaluation_set(), &mut watch))?;
+            timed(&mut seconds, || evaluate(&mut *backend.engine(), self.inputs.problem_set(Split::Eval), &mut watch))?;
         drop(watch);
         let step = state.step;
         self.lock.check()?;

@@ -21,10 +21,11 @@ use super::tracker::Tracker;
 use super::{RunFolder, Trained, Which};
 use crate::backend::{self, Device, DeviceChoice, MemoryPlan, Setup, StatePart, host};
 use crate::console;
+use crate::data::RowRules;
 use crate::error::bad_input;
 use crate::files::replace_file;
 use crate::fit;
-use crate::inputs::{Inputs, Splits};
+use crate::inputs::Inputs;
 use crate::interrupt::Interrupt;
 use crate::model::{Layout, Model, ModelFiles};
 use crate::progress::Progress;
@@ -52,18 +53,8 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
         Found::OnlyTheModel => return console::result(Summary::default().describe(folder)?),
     };
     let pinned = earlier.as_ref().map_or(recipe.clone(), |earlier| earlier.record.origin.pin(recipe, &earlier.recipe));
-    let load = || -> Result<_> {
-        let unchanged = earlier.as_ref().filter(|_| !launch.allow_changes);
-        let mut inputs =
-            if unchanged.is_some() { Inputs::load_to_resume(&pinned) } else { Inputs::load(&pinned, Splits::Both) }?;
-        if let Some(earlier) = unchanged {
-            if recipe.data.skip_bad_rows {
-                earlier.record.origin.skip_rows_as_before(&mut inputs);
-            }
-            earlier.record.origin.read_rows_as_before(&mut inputs);
-        }
-        Ok((Origin::of(&inputs), inputs))
-    };
+    let row_rules = earlier.as_ref().map_or(RowRules::Current, |earlier| earlier.row_rules(launch));
+    let load = || Inputs::load_to_train(&pinned, row_rules).map(|inputs| (Origin::of(&inputs), inputs));
     let (device, (loaded, build)) = backend::open_beside(recipe.device, device, || (load(), record::this_build()));
     let (origin, mut inputs) = loaded?;
     let mut has_changes = false;

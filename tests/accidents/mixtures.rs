@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use crate::common::hub::Mishap;
-use crate::common::jobs::{job, resume};
+use crate::common::jobs::{job, mark_as_version_1, resume};
 use crate::common::{Hub, Outcome, Project, TinyModel};
 use crate::remove;
 
@@ -126,8 +126,11 @@ fn a_run_that_began_without_its_tools_goes_on_without_them() {
     project.write("train.jsonl", r#"{"question": "dad"}"#);
     resume(&project, "run", &settings("steps=1")).succeeds();
     project.write("train.jsonl", r#"{"question": "dad", "tools": [{"name": "add"}]}"#);
+    resume(&project, "run", &settings("steps=2")).is_refused("the data's hash was");
+    mark_as_version_1(&project, "run");
     resume(&project, "run", &settings("steps=2")).succeeds().says("goes on without them");
     assert_eq!(prompts_with_tools(), 0);
     Outcome::of(job(&project, "run", &settings("steps=3")).arg("--allow-changes")).succeeds();
     assert_eq!(prompts_with_tools(), 16);
+    resume(&project, "run", &settings("steps=4")).succeeds();
 }

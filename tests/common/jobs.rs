@@ -80,3 +80,11 @@ pub fn copy_folder(from: &Path, to: &Path) {
         if from.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop).unwrap() }
     }
 }
+
+/// Leaves in the run's record no more than version 1 said of how it read rows: nothing.
+pub fn mark_as_version_1(project: &Project, run: &str) {
+    let file = format!("{run}/run.json");
+    let mut record: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(&project.read(&file)).unwrap();
+    record.retain(|key, _| !["format_version", "row_rules"].contains(&key.as_str()));
+    project.write(&file, serde_json::to_string(&record).unwrap());
+}

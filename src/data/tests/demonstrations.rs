@@ -30,7 +30,7 @@ impl Reader {
         let train = OneOrMany::One(path.to_owned());
         let settings = &DataSettings { eval: Some(train.clone()), train, ..self.settings.clone() };
         let tokenizer = &self.model.tokenizer;
-        Loader { settings, tokenizer, needs: MATH, supervision: Some(&supervision), as_version_1: false }
+        Loader { settings, tokenizer, needs: MATH, supervision: Some(&supervision), row_rules: RowRules::Current }
             .load_split(split)
     }
 

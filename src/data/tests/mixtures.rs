@@ -26,8 +26,14 @@ impl Folder {
     fn load(&self, table: &str, with_training_set: bool) -> Result<(Option<Dataset>, Option<Dataset>)> {
         let settings: DataSettings = toml::from_str(&table.replace('@', &format!("{}/", self.0.path().display())))?;
         settings.validate()?;
-        Loader { settings: &settings, tokenizer: &TOKENIZER, needs: MATH, supervision: None, as_version_1: false }
-            .load(with_training_set)
+        Loader {
+            settings: &settings,
+            tokenizer: &TOKENIZER,
+            needs: MATH,
+            supervision: None,
+            row_rules: RowRules::Current,
+        }
+        .load(with_training_set)
     }
 
     fn train(&self, table: &str) -> Dataset {
@@ -143,7 +149,7 @@ fn an_agent_s_rows_are_held_out_though_they_have_no_prompts() {
     let train = OneOrMany::One(folder.0.path().join("games.csv").display().to_string());
     let settings = &DataSettings { train, holdout: Some(2), ..DataSettings::default() };
     let needs = Needs { row: true, own_prompt: true, ..Needs::default() };
-    let loader = Loader { settings, tokenizer: &TOKENIZER, needs, supervision: None, as_version_1: false };
+    let loader = Loader { settings, tokenizer: &TOKENIZER, needs, supervision: None, row_rules: RowRules::Current };
     let (train, eval) = loader.load(true).unwrap();
     assert_eq!([train, eval].map(|dataset| dataset.unwrap().problems.len()), [1, 2]);
 }

@@ -10,7 +10,6 @@ use serde_json::json;
 
 use anyhow::Result;
 
-use super::settings::Split;
 use super::*;
 use crate::error::BadInput;
 use crate::model::Tokenizer;
@@ -34,7 +33,7 @@ static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| tokenizer_of(TinyModel:
 
 fn load(source: &str, settings: &DataSettings, tokenizer: &Tokenizer, needs: Needs) -> Result<Dataset> {
     let settings = &DataSettings { train: OneOrMany::One(source.into()), ..settings.clone() };
-    Loader { settings, tokenizer, needs, supervision: None, as_version_1: false }.load_split(Split::Train)
+    Loader { settings, tokenizer, needs, supervision: None, row_rules: RowRules::Current }.load_split(Split::Train)
 }
 
 /// `settings` is the text of a `[data]` table.
