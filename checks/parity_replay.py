@@ -196,7 +196,7 @@ class Replay:
             [json.loads(line) for line in (self.folder / f"run/{name}.jsonl").read_text().splitlines()]
             for name in ("samples", "metrics")
         )
-        if self.case.is_recurrent and not self.case.agent:
+        if self.case.is_recurrent and not (self.case.agent or self.case.sft):
             require_both_sides_of_a_chunk(samples)
         for step in range(1, STEPS + 1):
             self.step(step, [s for s in samples if s["step"] == step], metrics[step - 1])
