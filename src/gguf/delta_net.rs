@@ -38,18 +38,18 @@ pub fn describe(model: &Model, architecture: Architecture, header: &mut Header) 
 #[derive(Clone, Copy)]
 pub struct HeadOrder {
     spec: DeltaNetSpec,
-    /// The heads come in so many runs, and leave in runs of so many.
-    runs: usize,
+    /// The heads arrive as a table of so many rows, and leave as its transpose.
+    table_rows: usize,
 }
 
 impl HeadOrder {
     /// `None` where the two orders are the same.
     pub fn into_gguf(config: &Config) -> Option<Self> {
-        config.delta_net().filter(|spec| spec.group() > 1).map(|spec| Self { spec, runs: spec.key_heads })
+        config.delta_net().filter(|spec| spec.group() > 1).map(|spec| Self { spec, table_rows: spec.key_heads })
     }
 
     pub fn out_of_gguf(config: &Config) -> Option<Self> {
-        Self::into_gguf(config).map(|order| Self { runs: order.spec.group(), ..order })
+        Self::into_gguf(config).map(|order| Self { table_rows: order.spec.group(), ..order })
     }
 
     /// How many of a matrix's columns stay together, if its columns move.
@@ -65,7 +65,7 @@ impl HeadOrder {
             _ => return bytes,
         };
         let (queries_and_keys, values) = bytes.split_at(bytes.len() / tensor.shape[0] * first_row);
-        [queries_and_keys, &self.moved(values)].concat().into()
+        [queries_and_keys, &self.transposed(values)].concat().into()
     }
 
     /// No quantized block may span two heads.
@@ -73,12 +73,12 @@ impl HeadOrder {
         if self.column_run(tensor).is_none() {
             return bytes;
         }
-        bytes.chunks(bytes.len() / tensor.shape[0]).map(|row| self.moved(row)).collect::<Vec<_>>().concat().into()
+        bytes.chunks(bytes.len() / tensor.shape[0]).map(|row| self.transposed(row)).collect::<Vec<_>>().concat().into()
     }
 
-    fn moved(self, bytes: &[u8]) -> Vec<u8> {
+    fn transposed(self, bytes: &[u8]) -> Vec<u8> {
         let heads: Vec<&[u8]> = bytes.chunks(bytes.len() / self.spec.value_heads).collect();
-        let run = heads.len() / self.runs;
-        (0..run).flat_map(|place| heads[place..].iter().step_by(run)).copied().collect::<Vec<_>>().concat()
+        let columns = heads.len() / self.table_rows;
+        (0..columns).flat_map(|column| heads[column..].iter().step_by(columns)).copied().collect::<Vec<_>>().concat()
     }
 }

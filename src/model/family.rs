@@ -117,7 +117,7 @@ fn parse_text_model(file: &JsonFile) -> Result<Config> {
 fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
     let defaults = family.defaults();
     let hidden = size(file, "hidden_size", None, 1 << 16)?;
-    let heads = parse_heads(file, hidden, &defaults)?;
+    let heads = parse_heads(file, hidden, family)?;
     let norm_eps = file.get("rms_norm_eps")?.unwrap_or(defaults.norm_eps);
     if !(norm_eps > 0.0 && norm_eps < 1.0) {
         return Err(file.refuse("rms_norm_eps", "it must be between 0 and 1"));
@@ -141,7 +141,8 @@ fn parse_as_llama(file: &JsonFile, family: Family) -> Result<Config> {
     })
 }
 
-fn parse_heads(file: &JsonFile, hidden: usize, defaults: &Defaults) -> Result<Heads> {
+fn parse_heads(file: &JsonFile, hidden: usize, family: Family) -> Result<Heads> {
+    let defaults = family.defaults();
     let query = size(file, "num_attention_heads", None, 1 << 10)?;
     let kv = size(file, "num_key_value_heads", defaults.kv_heads.or(Some(query)), query)?;
     if !query.is_multiple_of(kv) {
@@ -149,12 +150,9 @@ fn parse_heads(file: &JsonFile, hidden: usize, defaults: &Defaults) -> Result<He
     }
     let dim = file.get("head_dim")?.or(defaults.head_dim).unwrap_or(hidden / query);
     // Only Qwen3.5's attention has been built for heads of 256.
-    let (sizes, named) = match defaults.head_dim {
-        Some(256) => (&[64, 128, 256][..], "64, 128 and 256"),
-        _ => (&[64, 128][..], "64 and 128"),
-    };
-    if !sizes.contains(&dim) {
-        return Err(file.refuse("head_dim", &format!("heads of size {dim} are not supported, only {named}")));
+    if !matches!((dim, family), (64 | 128, _) | (256, Family::Qwen35)) {
+        let reason = format!("heads of size {dim} are not supported, only 64 and 128, or 256 in Qwen3.5");
+        return Err(file.refuse("head_dim", &reason));
     }
     Ok(Heads {
         query,
@@ -308,9 +306,8 @@ fn refuse_other_arithmetic(file: &JsonFile, family: Family) -> Result<()> {
     let is_partial = |key| file.get::<f64>(key).map(|share| !is_qwen35 && share.is_some_and(|share| share != 1.0));
     let list = |key| file.get::<Vec<String>>(key).map(Option::unwrap_or_default);
     let other_head = list("architectures")?.iter().any(|name| !name.ends_with("ForCausalLM"));
-    let is_known =
-        |kind: &str| kind == "full_attention" || kind == if is_qwen35 { "linear_attention" } else { "attention" };
-    let other_layers = list("layer_types")?.iter().any(|kind| !is_known(kind));
+    let known_layers = ["full_attention", if is_qwen35 { "linear_attention" } else { "attention" }];
+    let other_layers = list("layer_types")?.iter().any(|kind| !known_layers.contains(&kind.as_str()));
     let other_activation = file.get::<String>("hidden_act")?.is_some_and(|name| name != "silu" && name != "swish");
     for (key, asked, what) in [
         ("architectures", other_head, "an architecture that is no causal language model"),

@@ -94,8 +94,10 @@ impl Attention {
     }
 
     pub fn project_out(&self, attended: &Tensor, gate: Option<Tensor>) -> Result<Tensor> {
-        let gated = gate.map_or_else(|| Ok(attended.clone()), |gate| attended * sigmoid(&gate)?)?;
-        linear(&gated, &self.out.variable)
+        match gate {
+            Some(gate) => linear(&(attended * sigmoid(&gate)?)?, &self.out.variable),
+            None => linear(attended, &self.out.variable),
+        }
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Context {
     pub positions: Vec<usize>,
     /// Each segment that has rows, after its prefix.
     pub segments: Arc<[Piece]>,
-    /// Those again, cut short.
+    /// The same rows, in pieces of at most `PIECE_QUERIES`.
     pub query_pieces: Arc<[Piece]>,
 }
 

@@ -135,7 +135,7 @@ impl Recurrence {
         Ok((mixed, Memory { window, state }))
     }
 
-    /// Has a row for each of `rows` that has a full window before it.
+    /// The causal convolution of all `rows` but the first `conv_taps - 1`, which are only read.
     fn convolve(&self, rows: &Tensor) -> Result<Tensor> {
         let tokens = rows.dim(0)? + 1 - self.spec.conv_taps;
         let term = |tap| rows.narrow(0, tap, tokens)?.broadcast_mul(&self.taps.get(tap)?);
@@ -145,7 +145,7 @@ impl Recurrence {
     fn inputs(&self, qkv: &Tensor, b: &Tensor, a: &Tensor) -> Result<Inputs> {
         let (spec, tokens) = (self.spec, qkv.dim(0)?);
         let by_head = |x: &Tensor, heads| x.reshape((tokens, heads, ()))?.transpose(0, 1)?.contiguous();
-        let unit_keys = |x: &Tensor| {
+        let l2_normalized = |x: &Tensor| {
             let x = by_head(x, spec.key_heads)?;
             let length = (x.sqr()?.sum_keepdim(D::Minus1)? + f64::from(DeltaNetSpec::L2_EPS))?.sqrt()?;
             let shared = (spec.key_heads, spec.group(), tokens, spec.key_dim);
@@ -154,8 +154,8 @@ impl Recurrence {
         let [q, k, v] = split(qkv, [spec.key_width(), spec.key_width(), spec.value_width()])?;
         let log_decay = softplus(&a.broadcast_add(&self.dt_bias)?)?.broadcast_mul(&self.a_log.exp()?.neg()?)?;
         Ok(Inputs {
-            q: (unit_keys(&q)? / (spec.key_dim as f64).sqrt())?,
-            k: unit_keys(&k)?,
+            q: (l2_normalized(&q)? / (spec.key_dim as f64).sqrt())?,
+            k: l2_normalized(&k)?,
             v: by_head(&v, spec.value_heads)?,
             beta: by_head(&sigmoid(b)?, spec.value_heads)?,
             log_decay: by_head(&log_decay, spec.value_heads)?,
@@ -175,13 +175,14 @@ impl Inputs {
         })
     }
 
-    /// The outputs of one chunk, through which it also advances `state`.
+    /// The outputs of one chunk, in the WY form of the chunked delta rule. It also advances `state` past the chunk.
     fn delta_rule(&self, state: &mut Tensor) -> Result<Tensor> {
         let Self { q, k, v, beta, log_decay } = self;
         let tokens = q.dim(1)?;
         let (lower, strictly_lower) = (mask(tokens, |i, j| j <= i)?, mask(tokens, |i, j| j < i)?);
         // Row i has the terms up to token i. Summing those after j keeps digits that a difference of sums would lose.
         let terms = log_decay.t()?.broadcast_mul(&lower)?;
+        // The decay from the chunk's start to token i, `[heads, tokens, 1]`, and from j to i, `[heads, tokens, tokens]`.
         let since_start = terms.sum_keepdim(D::Minus1)?.exp()?;
         let between = terms.broadcast_matmul(&strictly_lower)?.exp()?.broadcast_mul(&lower)?;
         let recalled = |by: &Tensor| by.matmul(state)?.broadcast_mul(&since_start);

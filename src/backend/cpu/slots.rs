@@ -39,15 +39,12 @@ impl Slots {
         projected: &Tensor,
         runs: &[Run<'_>],
     ) -> Result<Tensor> {
-        let ends: Vec<usize> = runs
-            .iter()
-            .scan(0, |end, run| {
-                *end += run.rows;
-                Some(*end)
-            })
-            .collect();
-        let mix_run = |(run, end): (&Run<'_>, usize)| {
-            let rows = projected.detach().narrow(0, end - run.rows, run.rows)?;
+        let (mut rows_of_runs, mut start) = (Vec::new(), 0);
+        for run in runs {
+            rows_of_runs.push(projected.detach().narrow(0, start, run.rows)?);
+            start += run.rows;
+        }
+        let mix_run = |(run, rows): (&Run<'_>, Tensor)| {
             let (before, tokens) = (self.memory(layer, recurrence, run.cache)?, run.cache.own.tokens);
             let (mixed, after) = recurrence.run(&rows, &before)?;
             let held = if run.has_drafts {
@@ -57,7 +54,7 @@ impl Slots {
             };
             Ok((mixed, ((layer, run.cache.own.slot), held)))
         };
-        let (mixed, held): (Vec<_>, Vec<_>) = runs.par_iter().zip(ends).map(mix_run).collect::<Result<_>>()?;
+        let (mixed, held): (Vec<_>, Vec<_>) = runs.par_iter().zip(rows_of_runs).map(mix_run).collect::<Result<_>>()?;
         self.0.extend(held);
         Tensor::cat(&mixed, 0)
     }
