@@ -35,6 +35,11 @@ from gguf_parity import QUANTIZED_LIMIT, gaps_to_llama_cpp
 from llama_server import serve
 
 SHAPE = pathlib.Path(__file__).resolve().parents[1] / "bench/qwen3.5-0.8b.json"
+# The real one's only shard, which nothing but its index names.
+SHARD = "model.safetensors-00001-of-00001.safetensors"
+# Keys of the real `text_config` that change nothing in text, and so must be let through.
+IDLE_KEYS: Config = {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
+M_ROPE: Config = {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
 TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "patch_size": 16}
 TINY: Config = {
     "hidden_size": 256,
@@ -71,7 +76,8 @@ def make_tokenizer(size: int) -> Any:
 
 
 def save(options: argparse.Namespace) -> str:
-    text = json.loads(SHAPE.read_text()) | (TINY if options.tiny else {})
+    text = json.loads(SHAPE.read_text()) | IDLE_KEYS | (TINY if options.tiny else {})
+    text["rope_parameters"] |= M_ROPE
     del text["architectures"]
     folder = options.folder / "model"
     make_tokenizer(text["vocab_size"]).save_pretrained(folder)
@@ -82,7 +88,10 @@ def save(options: argparse.Namespace) -> str:
     layer = f"model.language_model.layers.{text['full_attention_interval'] - 1}."
     tensors |= {name.replace(layer, "mtp.layers.0."): tensors[name].clone() for name in tensors if layer in name}
     tensors |= {name: tensors[name].float() for name in tensors if name.endswith(("A_log", "linear_attn.norm.weight"))}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "model.safetensors").unlink()
+    safetensors.torch.save_file(tensors, folder / SHARD, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, SHARD)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return f"{sum(tensor.numel() for tensor in tensors.values()) / 1e6:.0f}M weights in {len(tensors)} tensors"
 
 
@@ -120,10 +129,8 @@ def resume(options: argparse.Namespace) -> str:
 
 def export(options: argparse.Namespace) -> str:
     families.load(options.folder / "unbroken/model")
-    before, after = (
-        safetensors.torch.load_file(options.folder / model / "model.safetensors")
-        for model in ("model", "unbroken/model")
-    )
+    before = safetensors.torch.load_file(options.folder / "model" / SHARD)
+    after = safetensors.torch.load_file(options.folder / "unbroken/model/model.safetensors")
     assert {name: each.dtype for name, each in before.items()} == {name: each.dtype for name, each in after.items()}
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     text_model = {name for name in before if name.startswith("model.language_model.")}
