@@ -6,6 +6,7 @@ use super::response::Responder;
 use super::{ApiError, Call};
 use crate::backend::Sampling;
 use crate::conversation::{Conversation, Dialect, Exchange, Prompt, Reader};
+use crate::model::Tokenizer;
 use crate::rollout::{SampledTurn, Turn};
 
 /// What holds for every request.
@@ -41,6 +42,13 @@ impl Pending {
         sampling: Sampling,
         seed: u64,
     ) -> Result<(Self, Turn), Refused> {
+        let (bytes, max_context) = (request.prompt_bytes(), rules.max_context);
+        // Tokenizing megabytes takes seconds and gigabytes, while every other request waits.
+        if bytes / Tokenizer::MAX_BYTES_PER_TOKEN > max_context {
+            let message = format!("the messages have {bytes} bytes, and agent.max_context is {max_context} tokens");
+            responder.refuse(ApiError::too_long(message));
+            return Err(Refused::TooLong);
+        }
         let calls = request.allows_calls().then_some(rules.dialect.calls);
         let (messages, tools) = (std::mem::take(&mut request.messages), request.tools.take().unwrap_or_default());
         let prompt = match conversation.prompt(&rules.dialect, messages, tools.clone()) {
@@ -50,7 +58,7 @@ impl Pending {
                 return Err(Refused::Invalid);
             }
         };
-        let (tokens, max_context) = (prompt.context.len(), rules.max_context);
+        let tokens = prompt.context.len();
         if tokens >= max_context {
             let message = format!("the messages have {tokens} tokens, and agent.max_context is {max_context}");
             responder.refuse(ApiError::too_long(message));

@@ -85,10 +85,13 @@ impl ChatRequest {
 
     fn check(&self) -> Result<(), String> {
         let is_unnamed = |tool: &Value| !tool.get("function").unwrap_or(tool)["name"].is_string();
+        let may_be_silent = |message: &Message| matches!(&*message.role, "assistant" | "tool");
         if self.messages.is_empty() {
             Err("`messages` is empty".into())
         } else if let Some(message) = self.messages.iter().find(|message| !ROLES.contains(&message.role.as_str())) {
             Err(format!("a message has the role {}; the roles are {}", excerpt(&message.role), ROLES.join(", ")))
+        } else if self.messages.iter().any(|message| message.content.is_none() && !may_be_silent(message)) {
+            Err("a message of the user or the system has no `content`".into())
         } else if self.tools.iter().flatten().any(is_unnamed) {
             Err("each of `tools` needs a `function` with a `name`".into())
         } else if self.max_completion_tokens.or(self.max_tokens).is_some_and(|tokens| tokens < 1) {
@@ -98,6 +101,11 @@ impl ChatRequest {
         } else {
             Ok(())
         }
+    }
+
+    /// Of the messages and the tools, as JSON.
+    pub fn prompt_bytes(&self) -> usize {
+        serde_json::to_vec(&(&self.messages, &self.tools)).map_or(0, |json| json.len())
     }
 
     pub fn max_tokens(&self) -> Option<usize> {

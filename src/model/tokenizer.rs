@@ -45,6 +45,9 @@ struct NamedTemplate {
 }
 
 impl Tokenizer {
+    /// No tokenizer averages this many, so a longer text is known to be too long without being tokenized.
+    pub const MAX_BYTES_PER_TOKEN: usize = 64;
+
     pub fn open(folder: &Path, vocab: usize) -> Result<Self> {
         let file = folder.join("tokenizer.json");
         let mut inner: tokenizers::Tokenizer =

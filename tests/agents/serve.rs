@@ -117,6 +117,7 @@ fn bad_requests_get_errors_in_openais_shape_and_the_server_goes_on() {
         (CHAT, "[]".to_owned(), 400, "invalid_request"),
         (CHAT, request(&image), 400, "invalid_request"),
         (CHAT, request(&json!({"messages": [{"role": "cook", "content": ""}]})), 400, "invalid_request"),
+        (CHAT, request(&json!({"messages": [{"role": "user", "text": "bab"}]})), 400, "invalid_request"),
         (CHAT, request(&json!({"max_tokens": 0})), 400, "invalid_request"),
         (CHAT, request(&json!({"n": 2})), 400, "invalid_request"),
         (CHAT, request(&json!({"tools": [3]})), 400, "invalid_request"),
@@ -130,6 +131,8 @@ fn bad_requests_get_errors_in_openais_shape_and_the_server_goes_on() {
         let error = &serde_json::from_str::<Value>(&text).unwrap()["error"];
         assert!(found == status && error["code"] == code && error["message"].is_string(), "{found} {text}");
     }
+    let (status, untokenized) = server.ask(CHAT, &says("x".repeat(7 << 20)));
+    assert!(status == 400 && untokenized.contains("bytes") && untokenized.contains("context_length_exceeded"));
     assert_eq!(receive(server.send("GET /v1/models", "other.example", "")).0, 403);
     drop(server.send(CHAT, "localhost", &request(&json!({}))));
     server.chat(&json!({}));
