@@ -69,7 +69,7 @@ impl<'r> Inputs<'r> {
     ) -> Result<Self> {
         if model.is_none() && recipe.model.name.is_empty() {
             return Err(bad_input!("the recipe has no `model.name`: give it a hub id or a folder"));
-        } else if (splits == Splits::Both || recipe.data.holdout.is_some()) && !recipe.data.has_train() {
+        } else if (splits == Splits::Both || recipe.data.holdout().is_some()) && !recipe.data.has_train() {
             return Err(bad_input!("the recipe has no `data.train`: give it a file of problems to train on"));
         } else if splits == Splits::EvalOnly && !recipe.data.has_eval() {
             return Err(bad_input!("the recipe has no `data.eval`: give it a file of problems to evaluate on"));
@@ -203,7 +203,8 @@ impl<'r> Inputs<'r> {
 
 fn needs(recipe: &Recipe) -> Needs {
     let of_rewards = reward::needs(&recipe.reward);
-    let of_agent = |agent: &AgentSettings| Needs { row: true, own_prompt: agent.tools.is_none(), ..of_rewards };
+    let of_agent =
+        |agent: &AgentSettings| Needs { row: true, own_prompt: agent.tools.is_none(), own_tools: true, ..of_rewards };
     recipe.agent.as_ref().map_or(of_rewards, of_agent)
 }
 

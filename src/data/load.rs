@@ -45,7 +45,7 @@ pub enum RowRules {
 impl Loader<'_> {
     /// The training set if it is wanted, and the evaluation set if there is one.
     pub fn load(&self, with_training_set: bool) -> Result<(Option<Dataset>, Option<Dataset>)> {
-        let Some(count) = self.settings.holdout else {
+        let Some(count) = self.settings.holdout() else {
             let load = |split| self.load_split(split);
             let train = with_training_set.then(|| load(Split::Train)).transpose()?;
             return Ok((train, self.settings.has_eval().then(|| load(Split::Eval)).transpose()?));
@@ -68,10 +68,9 @@ impl Loader<'_> {
     fn readers(&self, collection: &Collection, split: Split) -> Result<Vec<RowReader<'_>>> {
         // Only some entries of a list may have the column. The rest go by their own names.
         let source = Field::source(self.settings);
-        let mut faults = collection.files.iter().map(|file| source.locate(&file.rows).err());
         if source.chosen
-            && let Some(Some(fault)) = faults.next()
-            && faults.all(|fault| fault.is_some())
+            && let Err(fault) = source.locate(&collection.files[0].rows)
+            && collection.files.iter().all(|file| source.locate(&file.rows).is_err())
         {
             return Err(bad_input!("{}: {fault}", collection.files[0].name));
         }
@@ -84,7 +83,7 @@ impl Loader<'_> {
         for (file, reader) in collection.files.iter().zip(self.readers(collection, split)?) {
             let faults = reading.add(file, &reader, holdout);
             reading.warnings.extend(self.judge(file, &faults)?);
-            reading.warnings.extend(reader.warnings(&file.rows[0].cells));
+            reading.warnings.extend(reader.warnings(&file.rows));
         }
         let Reading { mut problems, too_long, mut warnings } = reading;
         warnings.extend(holdout.remove_copies(&mut problems));

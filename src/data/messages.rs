@@ -20,13 +20,29 @@ pub fn is_reply(message: &Message) -> bool {
     message.role == "assistant"
 }
 
+/// Templates tend to drop a message with any other, and `[sft]` does not learn it.
+pub fn has_usual_role(message: &Message) -> bool {
+    matches!(&*message.role, "system" | "developer" | "user" | "assistant" | "tool")
+}
+
 /// Whether the cell holds messages, and not the text of one.
 pub fn is_list(cell: &Cell) -> bool {
     match cell {
         // A table can hold a message list only as text.
-        Cell::Text(text) => text.starts_with("[{") && text.contains("role") && text.contains("content"),
+        Cell::Text(text) => {
+            let has_all = |words: [&str; 2]| words.iter().all(|word| text.contains(word));
+            opens_records(text) && (has_all(["role", "content"]) || has_all([r#""from""#, r#""human""#]))
+        }
         _ => matches!(cell, Cell::List(_)),
     }
+}
+
+fn opens_record(text: &str) -> bool {
+    text.trim_start().starts_with('{')
+}
+
+fn opens_records(text: &str) -> bool {
+    text.trim_start().strip_prefix('[').is_some_and(opens_record)
 }
 
 /// A list of messages, or text that becomes one with this `role`. `what` names the cell in an error.
@@ -38,25 +54,30 @@ pub fn from_cell(cell: &Cell, role: &str, what: &str) -> Result<Vec<Message>, St
     decoded(cell, what)?.items().iter().map(|item| message(item, what)).collect()
 }
 
-/// A column that has this name and holds no schemas, such as a list of names, is left to the rewards.
+/// A list of schemas, or one alone. The list or each schema may be JSON text. What holds no schemas, such as a list of
+/// names, gives none.
 pub fn tools(cell: &Cell) -> Result<Vec<Json>, String> {
-    let is_record = |item: &Cell| matches!(item, Cell::Record(_));
-    let opens_a_record = |rest: &str| rest.trim_start().starts_with('{');
-    let holds_schemas = match cell {
-        Cell::Text(text) => text.trim_start().strip_prefix('[').is_some_and(opens_a_record),
-        _ => cell.items().iter().all(is_record),
+    const WHAT: &str = "`tools`";
+    let is_record = |cell: &Cell| match cell {
+        Cell::Text(text) => opens_record(text),
+        _ => matches!(cell, Cell::Record(_)),
     };
-    if !holds_schemas {
-        return Ok(Vec::new());
+    match cell {
+        Cell::List(items) if items.iter().all(is_record) => {
+            items.iter().map(|item| json(&*decoded(item, WHAT)?)).collect()
+        }
+        Cell::Text(text) if opens_records(text) => tools(&*decoded(cell, WHAT)?),
+        Cell::Text(text) if opens_record(text) => decoded(cell, WHAT).map_or(Ok(Vec::new()), |one| tools(&one)),
+        Cell::Record(_) if cell.field("function.name")?.or(cell.field("name")?).is_some() => Ok(vec![json(cell)?]),
+        _ => Ok(Vec::new()),
     }
-    decoded(cell, "`tools`")?.items().iter().map(json).collect()
 }
 
 /// Text is read as JSON.
 fn decoded<'cell>(cell: &'cell Cell, what: &str) -> Result<Cow<'cell, Cell>, String> {
     let Cell::Text(text) = cell else { return Ok(Cow::Borrowed(cell)) };
     let json: &RawValue = serde_json::from_str(text)
-        .map_err(|_| format!("{what} looks like a list but is not JSON; write it with json.dumps"))?;
+        .map_err(|_| format!("{what} looks like JSON but is not; write it with json.dumps"))?;
     Cell::from_json(json).map(Cow::Owned)
 }
 
@@ -68,6 +89,9 @@ fn json<T: serde::de::DeserializeOwned>(cell: &Cell) -> Result<T, String> {
 fn message(cell: &Cell, what: &str) -> Result<Message, String> {
     let text = |cell: &Cell, name| cell.field(name).ok()??.as_text().map(str::to_owned);
     let filled = |cell: &Cell, name| text(cell, name).filter(|text| !text.is_empty());
+    if let (None, Some(speaker), Some(value)) = (cell.field("role")?, filled(cell, "from"), text(cell, "value")) {
+        return Ok(Message::new(&share_gpt_role(&speaker), &value));
+    }
     let tool_calls = match cell.field("tool_calls")?.filter(|calls| !calls.is_blank()) {
         Some(calls) => json(&*decoded(calls, "`tool_calls`")?)?,
         None => Vec::new(),
@@ -88,4 +112,12 @@ fn message(cell: &Cell, what: &str) -> Result<Message, String> {
         name: filled(cell, "name"),
         tool_call_id: filled(cell, "tool_call_id"),
     })
+}
+
+fn share_gpt_role(speaker: &str) -> String {
+    match &*speaker.to_lowercase() {
+        "human" => "user".into(),
+        "gpt" => "assistant".into(),
+        other => other.into(),
+    }
 }

@@ -53,6 +53,8 @@ pub struct Needs {
     pub row: bool,
     /// An agent writes the prompt from the row, which therefore needs none.
     pub own_prompt: bool,
+    /// An agent offers its own tools, and not the row's.
+    pub own_tools: bool,
 }
 
 /// Its error finishes a sentence that starts with the text.

@@ -8,20 +8,17 @@ use super::cell::Cell;
 use super::demonstration::Supervision;
 use super::fields::{self, Field};
 use super::load::{Loader, RowRules};
-use super::messages::{self, Conversation, is_reply};
+use super::messages::{self, Conversation, has_usual_role, is_reply};
 use super::problem::{CheckReference, Problem};
 use super::prompt::{Prompt, Renderer};
-use super::row::Format;
+use super::row::{Format, Row};
 use super::settings::{Prefill, Split};
 use super::source::DataFile;
 use super::table;
 use super::template::Template;
 use crate::console::excerpt;
 use crate::error::bad_input;
-use crate::model::{ChatOptions, Message};
-
-/// No tokenizer averages this many bytes a token, so a longer text is too long without being tokenized.
-const MAX_BYTES_PER_TOKEN: usize = 64;
+use crate::model::{ChatOptions, Message, Tokenizer};
 
 enum PromptSource<'settings> {
     Field(&'settings str),
@@ -138,7 +135,7 @@ impl<'run> RowReader<'run> {
         } else {
             self.renderer().prompt(&conversation)?
         };
-        if prompt.len() / MAX_BYTES_PER_TOKEN > settings.max_prompt_tokens {
+        if prompt.len() / Tokenizer::MAX_BYTES_PER_TOKEN > settings.max_prompt_tokens {
             return Ok(None);
         }
         // A chat template writes its own start token.
@@ -181,7 +178,7 @@ impl<'run> RowReader<'run> {
         let scripts = supervision.scripts(self.renderer(), &conversation, first)?;
         let mut demonstration = Vec::new();
         for script in &scripts {
-            if script.text.len() / MAX_BYTES_PER_TOKEN > supervision.max_tokens {
+            if script.text.len() / Tokenizer::MAX_BYTES_PER_TOKEN > supervision.max_tokens {
                 return Ok(None);
             }
             let transcript = script.transcript(self.renderer())?;
@@ -194,14 +191,39 @@ impl<'run> RowReader<'run> {
         Ok(Some(Problem { prompt, prompt_ids, demonstration, ..Problem::default() }))
     }
 
-    /// What in the settings or in this row has no effect on its prompt.
-    pub fn warnings(&self, row: &Cell) -> Vec<String> {
+    /// What has no effect on the prompts, judged by the first row and by the first with a role that is unusual.
+    pub fn warnings(&self, rows: &[Row]) -> Vec<String> {
+        let has_unusual_role = |row: &&Row| {
+            let is_unusual = |(conversation, _): (Conversation, _)| !conversation.messages.iter().all(has_usual_role);
+            self.prompt.holds_messages(&row.cells) && self.lesson(&row.cells).is_ok_and(is_unusual)
+        };
+        let judged = [&rows[0]].into_iter().chain(rows.iter().find(has_unusual_role));
+        judged.flat_map(|row| self.warnings_of(&row.cells)).chain(self.unread_tools(rows)).collect()
+    }
+
+    fn unread_tools(&self, rows: &[Row]) -> Option<String> {
+        let Loader { needs, row_rules, .. } = self.loader;
+        // An agent that writes its own prompts is given the column.
+        if needs.own_prompt || *row_rules == RowRules::Version1 {
+            return None;
+        }
+        let cell = rows.iter().find_map(|row| row.cells.field("tools").ok()?.filter(|cell| !cell.is_blank()))?;
+        if needs.own_tools {
+            return Some("the `tools` column does not reach the model, which is offered `agent.tools`".to_owned());
+        }
+        let has_no_schemas = cell.as_text() != Some("[]") && messages::tools(cell).is_ok_and(|tools| tools.is_empty());
+        has_no_schemas.then(|| "the `tools` column holds no JSON schemas, so it does not reach the model".to_owned())
+    }
+
+    fn warnings_of(&self, row: &Cell) -> Vec<String> {
         let Ok((conversation, first)) = self.lesson(row) else { return Vec::new() };
         let mut warnings = self.renderer().warnings(&conversation);
-        if self
-            .supervision
-            .is_some_and(|supervision| supervision.loses_reasoning(self.renderer(), &conversation, first))
-        {
+        let Some(supervision) = self.supervision else { return warnings };
+        if let Some(message) = conversation.messages[first..].iter().find(|message| !has_usual_role(message)) {
+            let role = excerpt(&message.role);
+            warnings.push(format!("[sft] learns only the role \"assistant\", and a message has the role {role}"));
+        }
+        if supervision.loses_reasoning(self.renderer(), &conversation, first) {
             warnings.push(
                 "the chat template leaves the replies' reasoning out, so [sft] does not learn it. Write it into \
                  `content` in a form that the template keeps"
@@ -221,20 +243,25 @@ impl<'run> RowReader<'run> {
     }
 
     fn conversation(&self, row: &Cell) -> Result<Conversation, String> {
+        let is_version_1 = self.loader.row_rules == RowRules::Version1;
         let mut messages = match &self.prompt {
             PromptSource::Field(name) => {
-                let cell = row.field(name)?.ok_or_else(|| format!("it has no `{name}`"))?;
-                messages::from_cell(&self.unpadded(cell), "user", "the prompt")?
+                match row.field(name)?.ok_or_else(|| format!("it has no `{name}`"))? {
+                    // Version 1 took indented JSON for plain text.
+                    Cell::Text(text) if is_version_1 && !text.starts_with("[{") => vec![Message::new("user", text)],
+                    cell => messages::from_cell(&self.unpadded(cell), "user", "the prompt")?,
+                }
             }
             PromptSource::Template(template) => vec![Message::new("user", &template.render(row)?)],
             PromptSource::Agent => vec![Message::new("user", "")],
         };
         self.renderer().add_system(&mut messages);
-        if self.loader.row_rules == RowRules::Version1 {
+        if is_version_1 {
             let plain = messages.iter().map(|message| Message::new(&message.role, message.text()));
             return Ok(Conversation { messages: plain.collect(), tools: Vec::new() });
         }
-        let tools = row.field("tools")?.map(|cell| messages::tools(&self.unpadded(cell))).transpose()?;
+        let column = row.field("tools")?.filter(|_| !self.loader.needs.own_tools);
+        let tools = column.map(|cell| messages::tools(&self.unpadded(cell))).transpose()?;
         Ok(Conversation { messages, tools: tools.unwrap_or_default() })
     }
 

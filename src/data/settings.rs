@@ -79,7 +79,12 @@ impl DataSettings {
     }
 
     pub fn has_eval(&self) -> bool {
-        self.holdout.is_some() || !self.entries(Split::Eval).is_empty()
+        self.holdout().is_some() || !self.entries(Split::Eval).is_empty()
+    }
+
+    /// 0 is none, since `--set` cannot take a key away.
+    pub fn holdout(&self) -> Option<usize> {
+        self.holdout.filter(|&rows| rows > 0)
     }
 
     /// Without `data.eval`, an `eval_split` comes from the data sets of `data.train`.
@@ -119,17 +124,14 @@ impl DataSettings {
                 return Err(bad_input!("{key} needs hf://datasets/OWNER/NAME, with no file after it, in {entries}"));
             }
         }
-        match self.holdout {
-            Some(0) => Err(bad_input!("data.holdout must be at least 1")),
-            Some(_) if !eval.is_empty() => {
-                let other = if self.eval_split.is_some() { "data.eval_split" } else { "data.eval" };
-                Err(bad_input!(
-                    "data.holdout and {other} both say what is evaluated; set only one. `data.eval = []` clears a \
-                     recipe's own"
-                ))
-            }
-            _ => Ok(()),
+        if self.holdout().is_some() && !eval.is_empty() {
+            let other = if self.eval_split.is_some() { "data.eval_split" } else { "data.eval" };
+            return Err(bad_input!(
+                "data.holdout and {other} both say what is evaluated; set only one. `data.holdout = 0` or \
+                 `data.eval = []` clears a recipe's own"
+            ));
         }
+        Ok(())
     }
 
     fn validate_weights(&self) -> Result<()> {

@@ -38,7 +38,7 @@ const AGENT: &str = "agent";
 pub fn needs(rewards: &[RewardSettings]) -> Needs {
     let uses = |kind| rewards.iter().any(|reward| reward.kind == kind);
     let row = rewards.iter().any(RewardSettings::runs_elsewhere);
-    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row, own_prompt: false }
+    Needs { reference: uses(RewardKind::Math).then_some(MathGrader::check), row, ..Needs::default() }
 }
 
 pub struct Rewards {

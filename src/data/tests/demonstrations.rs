@@ -181,3 +181,12 @@ fn reasoning_that_the_template_drops_earns_a_warning() {
         warnings(CHAT, json!({"role": "assistant", "content": "A", "reasoning_content": "Hm"})).contains("reasoning")
     );
 }
+
+#[test]
+fn a_reply_under_another_role_earns_a_warning() {
+    let mut misnamed = chat(&["A", "B", "C", "D"]);
+    misnamed[1]["role"] = "model".into();
+    let rows = [json!({"messages": chat(&["A", "B"])}), json!({"messages": misnamed})];
+    let warnings = Reader::new(CHAT).load(&rows, Split::Train).unwrap().warnings;
+    assert!(matches!(&*warnings, [only] if only.contains("has the role \"model\"")), "{warnings:?}");
+}

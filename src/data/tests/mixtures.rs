@@ -137,6 +137,12 @@ fn keys_that_would_have_no_effect_are_refused() {
     let folder = Folder::new();
     folder.refuses("train = '@easy.csv'\neval = '@hard'\nholdout = 1", "set only one");
     assert!(folder.load("train = '@easy.csv'\neval = []\nholdout = 1", true).unwrap().1.is_some());
+    let evaluated = |table| folder.load(table, true).unwrap().1.map(|dataset| dataset.hash);
+    assert_eq!(evaluated("train = '@easy.csv'\nholdout = 0"), None);
+    assert_eq!(
+        evaluated("train = '@easy.csv'\neval = '@hard'\nholdout = 0"),
+        evaluated("train = '@easy.csv'\neval = '@hard'")
+    );
     for key in ["config", "train_split", "eval_split"] {
         folder.refuses(&format!("train = '@easy.csv'\n{key} = 'a'"), &format!("data.{key} needs hf://datasets/"));
     }

@@ -16,7 +16,7 @@ use crate::model::Tokenizer;
 use crate::reward::MathGrader;
 use crate::tiny_model::{BOS, TinyModel};
 
-const MATH: Needs = Needs { reference: Some(MathGrader::check), row: false, own_prompt: false };
+const MATH: Needs = Needs { reference: Some(MathGrader::check), row: false, own_prompt: false, own_tools: false };
 const CLEAN: &str = r#"{"question": "One, and one?", "answer": "2"}
 {"question": "Say \"7\".\nThen stop.", "answer": "007"}
 "#;

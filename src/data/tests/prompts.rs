@@ -54,11 +54,47 @@ fn tools_and_their_calls_reach_the_template() {
     ]);
     let prompt = |tools| first_problem(template, &json!({"prompt": messages, "tools": tools, "answer": 1}), "").prompt;
     let wanted = r#"[{"name": "add", "default": null}] Go add{"b": 1, "a": 2.5} 3.5"#;
-    assert_eq!([prompt(json!(tools.to_string())), prompt(tools.clone())], [wanted; 2]);
+    let (schema, text) = (tools[0].clone(), tools[0].to_string());
+    for written in [tools.clone(), json!(tools.to_string()), json!([text]), json!(text), schema] {
+        assert_eq!(prompt(written.clone()), wanted, "{written}");
+    }
     assert!(prompt(json!(["hammer"])).starts_with("null Go") && prompt(json!("saw")).starts_with("null Go"));
 
     let row = json!({"question": "dad", "tools": tools, "answer": 1}).to_string();
     assert!(with_template(USER_ONLY, &row, "").unwrap().warnings[0].contains("leaves the `tools` column out"));
+}
+
+#[test]
+fn tools_that_are_not_read_earn_a_warning() {
+    let warnings = |tools, needs| {
+        let rows = format!("{CLEAN}\n{}", json!({"question": "bud", "tools": tools, "answer": 1}));
+        load_with("t.jsonl", rows.as_bytes(), "", &TOKENIZER, needs).unwrap().warnings.concat()
+    };
+    assert!(warnings(json!(["hammer"]), MATH).contains("holds no JSON schemas"));
+    assert_eq!([warnings(json!([]), MATH), warnings(json!("[]"), MATH)], [""; 2]);
+    assert!(warnings(json!([{"name": "add"}]), Needs { own_tools: true, ..MATH }).contains("`agent.tools`"));
+}
+
+#[test]
+fn messages_may_be_indented_json_or_in_sharegpts_form() {
+    let template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}";
+    let turns =
+        |role: &str, content: &str, roles: [&str; 3]| json!(roles.map(|name| json!({role: name, content: "Q"})));
+    for messages in
+        [turns("role", "content", ["user", "assistant", "user"]), turns("from", "value", ["human", "gpt", "human"])]
+    {
+        for written in [json!(format!("{messages:#}")), messages] {
+            let problem = first_problem(template, &json!({"prompt": written, "answer": 1}), "");
+            assert_eq!(problem.prompt, "user:Q;assistant:Q;user:Q;", "{written}");
+        }
+    }
+}
+
+#[test]
+fn a_role_that_the_template_drops_is_found_in_any_row() {
+    let messages = json!([{"role": "user ", "content": "dad"}, {"role": "user", "content": "bud"}]);
+    let rows = format!("{CLEAN}\n{}", json!({"question": messages, "answer": 1}));
+    assert!(with_template(USER_ONLY, &rows, "").unwrap().warnings.concat().contains("the role \"user \" out"));
 }
 
 #[test]
