@@ -81,11 +81,9 @@ fn step_line(metrics: &Metrics, steps: u64) -> String {
     let (grad, gap) = (optional(metrics.grad_norm), optional(metrics.logprob_gap));
     let figures = match &metrics.rollout {
         Some(rollout) => {
-            format!(
-                "reward {}  length {:.0}  grad {grad}  gap {gap}",
-                optional(rollout.reward),
-                rollout.response_tokens
-            )
+            let teacher = metrics.teacher_kl.map_or(String::new(), |kl| format!("  teacher KL {kl:.3}"));
+            let (reward, length) = (optional(rollout.reward), rollout.response_tokens);
+            format!("reward {reward}{teacher}  length {length:.0}  grad {grad}  gap {gap}")
         }
         None => format!("loss {}  tokens {}  grad {grad}", optional(metrics.loss), metrics.tokens_trained),
     };

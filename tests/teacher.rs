@@ -22,11 +22,16 @@ fn metric(project: &Project, run: &str, name: &str) -> Vec<f64> {
 fn a_student_moves_towards_its_teacher_without_any_reward() {
     let project = project();
     let outcome = project.train("run", &[&PURE[..], &["steps=16", "rollout.prompts=32", "rollout.answers=1"]].concat());
-    assert!(!outcome.succeeds().stderr.contains("no signal"));
+    assert!(!outcome.succeeds().says("teacher KL").stderr.contains("no signal"));
     let divergence = metric(&project, "run", "teacher_kl");
     assert!(divergence[12..].iter().sum::<f64>() < 0.8 * divergence[..4].iter().sum::<f64>(), "{divergence:?}");
     assert_eq!(metric(&project, "run", "tokens_trained"), metric(&project, "run", "tokens_generated"));
     assert!(metric(&project, "run", "reward/regex").iter().any(|&accuracy| accuracy > 0.0));
+}
+
+#[test]
+fn refill_without_rewards_earns_a_warning() {
+    project().train("run", &[&PURE[..], &["steps=1", "rollout.refill=1"]].concat()).succeeds().says("only costs time");
 }
 
 #[test]

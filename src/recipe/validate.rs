@@ -137,6 +137,11 @@ impl Recipe {
                 rollout.weights
             ));
         }
+        let has_no_rewards = !self.reward.is_empty() && self.reward.iter().all(|reward| reward.weight == 0.0);
+        if rollout.refill > 0 && self.agent.is_none() && (has_no_rewards || rollout.answers == 1) {
+            warnings
+                .push("`rollout.refill` only costs time: no group can have signal, so all are sampled again".into());
+        }
         if self.optimizer.lr == 0.0 {
             warnings.push("`optimizer.lr` is 0, so the weights will not change".into());
         }
