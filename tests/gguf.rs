@@ -107,6 +107,19 @@ fn a_gguf_is_the_frozen_base_of_a_run_that_resumes_evaluates_and_exports() {
 }
 
 #[test]
+fn only_an_adapter_that_was_trained_merged_in_earns_a_warning_at_export() {
+    let project = Project::new(&TinyModel::qwen3().byte_level());
+    project.grpo(&["export", "model", "--to", "base.gguf", "--quant", "q4_k"]).succeeds();
+    for (run, model, warns) in [("merged", "model.name=model", true), ("beside", "model.name=base.gguf", false)] {
+        project
+            .train(run, &[model, "steps=1", "rollout.max_tokens=2", "lora.rank=2", "rollout.weights=q4_k"])
+            .succeeds();
+        let outcome = project.grpo(&["export", run, "--adapter", "--to", &format!("{run}.gguf")]);
+        assert_eq!(outcome.succeeds().stderr.contains("it is another model"), warns, "{run}");
+    }
+}
+
+#[test]
 fn a_gguf_comes_from_the_hub_at_the_runs_commit_and_may_borrow_a_tokenizer() {
     let (project, hub) = (Project::new(&TinyModel::qwen2()), common::Hub::start());
     let publish = |format| {

@@ -103,7 +103,9 @@ impl Export {
             let format = self.format_for(&trained.recipe, &model);
             self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
         }
-        if self.adapter && trained.recipe.matched() {
+        // On a GGUF's own blocks, `rollout.weights` had no effect.
+        let is_on_blocks = || trained.open_model().is_ok_and(|base| base.stored_formats().is_some());
+        if self.adapter && trained.recipe.matched() && !is_on_blocks() {
             console::warn(format!(
                 "this run trained its adapter merged in and then rounded to {0}. Beside its base it is another model: \
                  to deploy the trained one, export a GGUF with --quant {0}",
@@ -172,7 +174,7 @@ impl Export {
     }
 
     fn is_gguf(&self) -> bool {
-        self.to.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
+        gguf::has_gguf_ending(&self.to)
     }
 
     fn check_file(&self) -> Result<()> {

@@ -98,6 +98,6 @@ impl WeightSource for ScaledB<'_> {
         let stored = self.factors.tensor(spec)?;
         let scale = if spec.name.ends_with(".lora_B.weight") { self.scale } else { 1.0 };
         let values: Vec<f32> = stored.to_f32().iter().map(|value| value * scale).collect();
-        Ok(Stored { dtype: StoredType::F32, bytes: bytemuck::cast_slice(&values).to_vec().into() })
+        Ok(Stored::of_f32(&values))
     }
 }
