@@ -42,7 +42,9 @@ impl Advisor {
     }
 
     fn remember(&mut self, line: &Value) {
-        self.steps.extend(line["step"].as_u64().zip(line.as_object()).and_then(|(step, line)| Sampled::of(step, line)));
+        if let (Some(step), Some(metrics)) = (line["step"].as_u64(), line.as_object()) {
+            self.steps.extend(Sampled::of(step, metrics));
+        }
     }
 
     pub fn review_evaluation(&mut self, recipe: &Recipe, evaluation: &Evaluation) -> Option<String> {
@@ -82,9 +84,10 @@ impl Advisor {
             ));
         }
         self.remember(&serde_json::to_value(metrics).unwrap_or_default());
-        if let Some(collapse) = Collapse::find(&self.steps, Some(recipe))
-            && first_time(true, &mut self.told_of_collapse)
+        if !self.told_of_collapse
+            && let Some(collapse) = Collapse::find(&self.steps, Some(recipe))
         {
+            self.told_of_collapse = true;
             warnings.push(format!("step {}: {collapse} {}", metrics.step, Collapse::CURE));
         }
         warnings
@@ -108,7 +111,8 @@ fn no_signal_cause(metrics: &RolloutMetrics) -> String {
     if metrics.groups_with_signal > 0.0 {
         "`loss.mask_truncated` takes out every answer that has an advantage: raise `rollout.max_tokens`".into()
     } else if metrics.reward.is_none() {
-        "Every answer is left out because a reward abstained: see `abstained/NAME` in metrics.jsonl".into()
+        let others = if metrics.episodes.is_some() { ", or its episode failed or never called the model" } else { "" };
+        format!("Every answer is left out because a reward abstained (see `abstained/NAME` in metrics.jsonl){others}")
     } else if metrics.groups_all_right >= 0.5 {
         "The model already solves these problems: use harder ones".into()
     } else if metrics.truncated >= 0.5 {

@@ -9,8 +9,8 @@ pub fn share(flags: impl Iterator<Item = bool>) -> Option<f64> {
     mean(flags.map(f64::from))
 }
 
-/// The sample standard deviation.
+/// The sample standard deviation, which means nothing for fewer than two values.
 pub fn deviation(values: impl Iterator<Item = f64> + Clone) -> f64 {
     let (centre, count) = (mean(values.clone()).unwrap_or_default(), values.clone().count());
-    (values.map(|value| (value - centre).powi(2)).sum::<f64>() / (count - 1) as f64).sqrt()
+    (values.map(|value| (value - centre).powi(2)).sum::<f64>() / (count as f64 - 1.0)).sqrt()
 }

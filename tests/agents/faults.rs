@@ -89,6 +89,17 @@ fn a_step_whose_episodes_all_fail_ends_the_run_after_a_save_in_python() {
 
 #[test]
 #[ignore = "needs Python"]
+fn a_step_whose_episodes_are_all_left_out_trains_nothing_and_the_run_goes_on_in_python() {
+    let project = project();
+    let agent = function(&project, "        return 1.0");
+    project.train("run", &[agent, "steps=3", "model.precision=fp16"]).succeeds().says("Every answer is left out");
+    let is_empty =
+        |line: &Value| line["reward"].is_null() && line["tokens_trained"] == 0 && line["updates_skipped"] == 0;
+    assert!(project.json_lines("run/metrics.jsonl").iter().all(is_empty));
+}
+
+#[test]
+#[ignore = "needs Python"]
 fn a_tool_that_exits_is_only_a_failed_call_in_python() {
     let project = project();
     project.write("exits.py", "import sys\ndef add(a: int, b: int): sys.exit(3)");
