@@ -18,10 +18,8 @@ UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 
 def of_tool(name: str, tool: Callable[..., Any]) -> Schema:
     summary, sections = split_docstring(inspect.getdoc(tool) or "")
-    hints, notes = (
-        typing.get_type_hints(tool if inspect.isroutine(tool) else type(tool).__call__),
-        argument_notes(sections),
-    )
+    hints = typing.get_type_hints(tool if inspect.isroutine(tool) else type(tool).__call__)
+    notes = argument_notes(sections)
     parameters: Schema = {"type": "object", "properties": {}}
     for key, parameter in inspect.signature(tool).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

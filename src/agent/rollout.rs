@@ -148,7 +148,8 @@ impl Play<'_> {
     fn open(&mut self, number: usize, slot: usize) -> Result<()> {
         let (agent, (task, place)) = (&mut *self.agent, self.places[number]);
         let (problem, seed) = (self.tasks[task].problem, self.tasks[task].seeds[place]);
-        let (ticket, key) = (agent.next_ticket, agent.endpoint.grant(agent.next_ticket));
+        let ticket = agent.next_ticket;
+        let key = agent.endpoint.grant(ticket);
         agent.next_ticket += 1;
         let line = Assignment {
             id: ticket,
@@ -240,8 +241,9 @@ impl Play<'_> {
         while !holds(self) {
             self.listen(POLL)?;
             self.report()?;
-            let some = |called| self.live.values().any(|live| live.ending.is_none() && live.has_called() == called);
-            if self.agent.settings.repeatable && start.elapsed() > STALL && some(true) && some(false) {
+            let playing = || self.live.values().filter(|live| live.ending.is_none());
+            let only_some_called = || playing().any(Live::has_called) && !playing().all(Live::has_called);
+            if self.agent.settings.repeatable && start.elapsed() > STALL && only_some_called() {
                 self.agent.warn_once(STALLED);
             }
         }

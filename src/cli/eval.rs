@@ -59,7 +59,8 @@ impl Eval {
         let run = self.run_folder()?;
         let mut recipe = match (&self.recipe, &run) {
             (None, Some(folder)) => self.recipe_of(folder)?,
-            (name, _) => self.overrides.apply_to(&Source::find(&name.clone().unwrap_or_default())?)?,
+            (Some(name), _) => self.overrides.apply_to(&Source::find(name)?)?,
+            (None, None) => unreachable!("clap requires a run or a recipe"),
         };
         let mut trained = run.map(|folder| Trained::open(folder, self.step)).transpose()?;
         if let Some(trained) = &mut trained {

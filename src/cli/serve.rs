@@ -25,7 +25,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Serve {
-    /// A model folder, a hub id, or a run (its newest checkpoint, with its recipe)
+    /// A model folder, a GGUF, a hub id, or a run (its newest checkpoint, with its recipe)
     #[arg(value_name = "MODEL|RUN")]
     model: String,
     /// 0 takes any free port
@@ -46,11 +46,10 @@ impl Serve {
         // A port that is taken shows before the wait for the model. Early requests wait with it.
         let (sender, calls) = mpsc::channel();
         let endpoint = Endpoint::start(self.port, &self.model, Access::Local, move |call| drop(sender.send(call)))?;
+        let request = Request { tokenizer: recipe.model.tokenizer.as_deref(), ..Request::default() };
         let (device, model) = backend::open_beside(recipe.device, None, || match &trained {
             Some(trained) => trained.open_model(),
-            None => Ok(Request { tokenizer: recipe.model.tokenizer.as_deref(), ..Request::default() }
-                .open(&self.model)?
-                .model),
+            None => request.open(&self.model).map(|opened| opened.model),
         });
         let (model, device) = (model?, device?);
         let usual_context = AgentSettings::default().max_context.min(model.config.max_positions.unwrap_or(usize::MAX));

@@ -20,7 +20,8 @@ pub fn serve(
 ) -> Result<()> {
     let dialect = &rules.dialect;
     let mut scheduler = TurnScheduler::new(engine, dialect.tokenizer, dialect.stop_ids);
-    let (mut open, mut owners) = (BTreeMap::new(), 0..);
+    let mut open = BTreeMap::new();
+    let mut owners = 0..;
     loop {
         let awaited = if scheduler.is_idle() {
             let Ok(call) = calls.recv() else { return Ok(()) };

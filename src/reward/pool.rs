@@ -44,8 +44,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn start(label: String, program: &Program, workers: usize, timeout: Duration) -> Result<Self> {
-        let (workers, owed, scores) = (Workers::start(program, workers)?, BTreeSet::new(), BTreeMap::new());
-        Ok(Self { label, workers, timeout, next_id: 0, owed, scores })
+        let workers = Workers::start(program, workers)?;
+        Ok(Self { label, workers, timeout, next_id: 0, owed: BTreeSet::new(), scores: BTreeMap::new() })
     }
 
     /// Sends a line that has no reply.

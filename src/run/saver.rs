@@ -118,7 +118,8 @@ pub fn check_disk(folder: &RunFolder, recipe: &Recipe, trained: &Layout, model: 
     // The one being written stands beside the newest and the best.
     let most = (settings.keep as u64).saturating_add(1 + u64::from(recipe.data.has_eval()));
     let more = saves.min(most.saturating_sub(present).max(1));
-    let (each, final_model) = ((PARTS.len() * 4 * trained.elements()) as u64, 2 * model.elements() as u64);
+    let each = (PARTS.len() * size_of::<f32>() * trained.elements()) as u64;
+    let final_model = (size_of::<u16>() * model.elements()) as u64;
     let needed = more.saturating_mul(each).saturating_add(final_model);
     match fs4::available_space(&folder.path) {
         Ok(free) if free < needed => Err(bad_input!(

@@ -44,7 +44,8 @@ impl Session<'_, '_> {
         };
         // After any other failure the device's state is in doubt, and the checkpoints that exist are the safe ones.
         let weights_are_sound = error.is::<Interrupted>() || error.is::<RewardFailed>();
-        match if weights_are_sound { self.save_before_leaving() } else { self.saver.wait() } {
+        let saved = if weights_are_sound { self.save_before_leaving() } else { self.saver.wait() };
+        match saved {
             Err(second) => self.progress.warn(format!("{second:#}")),
             Ok(()) if weights_are_sound && self.saved_step > 0 => {
                 self.progress.note(format!("Step {} is saved: continue with --resume", self.saved_step));
@@ -114,7 +115,8 @@ impl Session<'_, '_> {
 
     /// A warm start samples no batch.
     fn train_and_log_samples(&mut self) -> Result<(Option<Batch>, Metrics)> {
-        let (recipe, mut set) = (self.trainer.recipe, self.inputs.problem_set(Split::Train));
+        let recipe = self.trainer.recipe;
+        let mut set = self.inputs.problem_set(Split::Train);
         if let Some(sft) = &recipe.sft {
             let (rows, metrics) = self.trainer.supervised_step(&set, sft.batch, &self.progress)?;
             self.logs.write_demonstrations(metrics.step, &rows, &set.model.tokenizer, recipe.log.samples)?;
@@ -147,7 +149,8 @@ impl Session<'_, '_> {
         if self.inputs.eval.is_none() || !self.is_due(self.trainer.recipe.eval.every) {
             return Ok(None);
         }
-        let (Trainer { backend, interrupt, state, .. }, mut seconds) = (&mut self.trainer, 0.0);
+        let Trainer { backend, interrupt, state, .. } = &mut self.trainer;
+        let mut seconds = 0.0;
         self.inputs.rewards.begin_evaluation(state.step);
         let mut watch = self.progress.watch("eval", interrupt);
         let evaluation =
@@ -180,10 +183,9 @@ impl Session<'_, '_> {
             evaluation.problems,
             percent(Some(evaluation.truncated))
         ));
-        advisor
-            .review_evaluation(self.trainer.recipe, evaluation)
-            .iter()
-            .for_each(|warning| self.progress.warn(warning));
+        if let Some(warning) = advisor.review_evaluation(self.trainer.recipe, evaluation) {
+            self.progress.warn(warning);
+        }
     }
 
     fn save_before_leaving(&mut self) -> Result<()> {
