@@ -99,7 +99,7 @@ MINISTRAL3 = shape(256, 4, 2) | families.MINISTRAL3 | {"head_dim": 128}
 MISTRAL3 = families.beside_vision_tower(shape(192, 4, 2) | families.MINISTRAL3)
 QWEN35 = shape(256, 4, 1) | families.QWEN35
 # Only then can a GGUF hold the very K-quant blocks of `out_proj`, which the replay reads.
-QWEN35_EQUAL_HEADS = QWEN35 | {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "num_key_value_heads": 2}
+QWEN35_EQUAL_HEADS = QWEN35 | {"linear_num_key_heads": 8, "num_key_value_heads": 2}
 LORA: Config = {"rank": 8, "alpha": 24.0}
 MATCHED_Q4_K: Config = {"weights": "q4_k", "matched": True}
 
