@@ -1,8 +1,8 @@
-"""Prints a GGUF's greedy accuracy on data/sums in llama.cpp, with the file's own tokenizer and chat template.
+"""Prints a GGUF's greedy accuracy in llama.cpp, with the file's own tokenizer and chat template.
 
-  gguf_score.py GRPO_BINARY MODEL.gguf [--problems N] [--max-tokens N]
+  gguf_score.py GRPO_BINARY MODEL.gguf [--data FILE.jsonl] [--problems N] [--max-tokens N]
 
-Needs `llama-server` on PATH.
+The data has `question` and `answer`, and is data/sums by default. Needs `llama-server` on PATH.
 """
 
 import argparse
@@ -31,10 +31,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("grpo")
     parser.add_argument("model", type=pathlib.Path)
+    parser.add_argument("--data", type=pathlib.Path, default=SUMS)
     parser.add_argument("--problems", type=int)
     parser.add_argument("--max-tokens", type=int, default=256)
     options = parser.parse_args()
-    rows = [json.loads(line) for line in SUMS.read_text().splitlines()[: options.problems]]
+    rows = [json.loads(line) for line in options.data.read_bytes().splitlines()[: options.problems]]
     with serve(options.model, SLOTS) as post, ThreadPoolExecutor(SLOTS) as pool:
         attempts = list(pool.map(lambda row: attempt(post, row, options.max_tokens), rows))
     with tempfile.TemporaryDirectory() as folder:
