@@ -1,16 +1,9 @@
 // From a row of logits to its target's log-prob, its entropy and the log-prob's gradient. One block a row.
 //
-// One pass over the row is an online softmax, in powers of two. The loss's gradient by the log-prob is one number a row,
-// which the host supplies later. So `d_logits` is stored without it, and `scale_rows` applies it to the hidden-sized
-// side of each matrix product.
-//
-// The same goes for the softmax's divisor, which is known only at the row's end. The pass writes the gradient divided
-// by the target's probability, which needs only the target's logit. Where that may overflow, a second pass writes the
-// gradient itself.
+// The first pass over the row is an online softmax, in powers of two; the second writes the gradient. The loss's
+// gradient by the log-prob is one number a row, which the host supplies later. So `d_logits` is stored without it, and
+// `scale_rows` applies it to the hidden-sized side of each matrix product.
 #include "prelude.cuh"
-
-// Only bf16 has the range for it.
-DEVICE bool is_relative_to_target(float logprob) { return !FP16 && logprob > LEAST_RELATIVE_LOGPROB; }
 
 // Scaled logits, with the row's padding masked.
 DEVICE void load_logits(float (&values)[PER_THREAD], const float* logits, int first, float scale_log2) {
@@ -25,7 +18,7 @@ struct LogSoftmaxParams {
     float temperature;
     float* logprobs;   // [rows]
     float* entropies;  // [rows]
-    half* d_logits;    // [rows, LOGITS_STRIDE]: D_LOGITS_SCALE (one-hot - softmax), or relative; may be null
+    half* d_logits;    // [rows, LOGITS_STRIDE]: D_LOGITS_SCALE (one-hot - softmax), unless null
 };
 
 KERNEL(THREADS) log_softmax(const LogSoftmaxParams p) {
@@ -35,7 +28,6 @@ KERNEL(THREADS) log_softmax(const LogSoftmaxParams p) {
     const float* logits = p.logits + row_start;
     const float scale_log2 = LOG2_E / p.temperature;
     const int target = p.targets[blockIdx.x];
-    const float target_logit = logits[target] * scale_log2;
     // `moment` is the sum of 2^(x - row_max) (x - row_max), which gives the entropy.
     float row_max = MINUS_HUGE, row_sum = 0, moment = 0;
     auto raise_max = [&](float new_max) {
@@ -55,24 +47,16 @@ KERNEL(THREADS) log_softmax(const LogSoftmaxParams p) {
             row_sum += weight;
             moment += weight * (values[i] - row_max);
         }
-        if (FP16 || !p.d_logits) continue;
-        UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] = -D_LOGITS_SCALE * fast_exp2(values[i] - target_logit);
-        store<PER_THREAD>(p.d_logits + row_start + first, values);
     }
     raise_max(block_max(row_max));
     row_sum = block_sum(row_sum);
     moment = block_sum(moment);
-    const float log_sum = log2f(row_sum), logprob_log2 = target_logit - row_max - log_sum;
+    const float log_sum = log2f(row_sum);
     if (threadIdx.x == 0) {
-        p.logprobs[blockIdx.x] = logprob_log2 * LN_2;
+        p.logprobs[blockIdx.x] = (logits[target] * scale_log2 - row_max - log_sum) * LN_2;
         p.entropies[blockIdx.x] = (log_sum - moment / row_sum) * LN_2;
     }
     if (!p.d_logits) return;
-    if (is_relative_to_target(logprob_log2 * LN_2)) {
-        // The reductions' barriers have put this after the pass's own write.
-        if (threadIdx.x == 0) p.d_logits[row_start + target] = pack(D_LOGITS_SCALE * (fast_exp2(-logprob_log2) - 1), 0);
-        return;
-    }
     // Backwards, because the row's end is the likeliest to be in L2 still.
     _Pragma("unroll 2") for (first -= BLOCK_STEP; first >= 0; first -= BLOCK_STEP) {
         float values[PER_THREAD];
@@ -84,9 +68,8 @@ KERNEL(THREADS) log_softmax(const LogSoftmaxParams p) {
 }
 
 struct ScaleRowsParams {
-    half* matrix;           // [rows, HIDDEN]
-    const float* factors;   // [rows]
-    const float* logprobs;  // [rows], as log_softmax left them
+    half* matrix;          // [rows, HIDDEN]
+    const float* factors;  // [rows]
     u64 elements;
 };
 
@@ -95,8 +78,6 @@ KERNEL(THREADS) scale_rows(const ScaleRowsParams p) {
     if (at >= p.elements) return;
     float values[PER_THREAD];
     load<PER_THREAD>(values, p.matrix + at);
-    const float logprob = p.logprobs[at / HIDDEN];
-    const float factor = p.factors[at / HIDDEN] * (is_relative_to_target(logprob) ? expf(logprob) : 1);
-    UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] *= factor;
+    UNROLL for (int i = 0; i < PER_THREAD; ++i) values[i] *= p.factors[at / HIDDEN];
     store<PER_THREAD>(p.matrix + at, values);
 }

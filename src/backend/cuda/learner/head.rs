@@ -54,7 +54,6 @@ impl Pass<'_> {
         let divisor = self.temperature * LogSoftmax::D_LOGITS_SCALE;
         let row_scales: Vec<f32> = d_logprobs.iter().map(|d_logprob| d_logprob / divisor).collect();
         let row_scales = gpu.upload(&row_scales, buffers.head.row_scales)?;
-        let logprobs = self.batch.scores.logprobs;
         for chunk in self.chunks() {
             if buffers.recompute {
                 self.score_chunk(&chunk, true)?;
@@ -68,17 +67,12 @@ impl Pass<'_> {
             })?;
             if let Some(d_head) = self.d_matrix(head) {
                 let scales = row_scales.slice(chunk.start, chunk.len());
-                kernels.softmax.scale_rows(
-                    gpu,
-                    self.stream_rows(normed, &chunk),
-                    scales,
-                    logprobs.skip(chunk.start),
-                )?;
+                kernels.softmax.scale_rows(gpu, self.stream_rows(normed, &chunk), scales)?;
                 let product = Product::of(d_logits.transposed(), self.hidden_wide(normed, &chunk));
                 self.accumulate(product, Operand::new(d_head, config.vocab, config.hidden))?;
             }
         }
-        kernels.softmax.scale_rows(gpu, buffers.d_normed, row_scales, logprobs)?;
+        kernels.softmax.scale_rows(gpu, buffers.d_normed, row_scales)?;
 
         gpu.clear(self.stream_rows(buffers.d_stream.f32, &(0..self.rows())))?;
         gpu.clear(self.stream_rows(buffers.d_stream.half, &(0..self.rows())))?;

@@ -14,7 +14,7 @@ kernels! {
         entropies: Buffer<f32>,
         d_logits: Buffer<Half>,
     });
-    scale_rows(ScaleRowsParams { matrix: Buffer<Half>, factors: Buffer<f32>, logprobs: Buffer<f32>, elements: u64 });
+    scale_rows(ScaleRowsParams { matrix: Buffer<Half>, factors: Buffer<f32>, elements: u64 });
 }
 
 const PER_THREAD: usize = 8;
@@ -47,8 +47,6 @@ pub struct LogSoftmax {
 impl LogSoftmax {
     /// The logits' gradient is stored times this, which keeps small probabilities within fp16's range.
     pub const D_LOGITS_SCALE: f32 = 256.0;
-    /// In bf16, a row above this has its gradient stored divided by the target's probability, which saves a pass.
-    pub const LEAST_RELATIVE_LOGPROB: f32 = -20.0;
 
     pub fn new(compiler: &Compiler, config: &Config) -> Self {
         let stride = logits_stride(config.vocab);
@@ -57,12 +55,11 @@ impl LogSoftmax {
             .define("VOCAB", config.vocab)
             .define("LOGITS_STRIDE", stride)
             .define("HIDDEN", config.hidden)
-            .define_f32("LEAST_RELATIVE_LOGPROB", Self::LEAST_RELATIVE_LOGPROB)
             .define_f32("D_LOGITS_SCALE", Self::D_LOGITS_SCALE);
         Self { score: compiler.kernel(&variant), scale_rows: compiler.kernel(&variant), stride, hidden: config.hidden }
     }
 
-    /// `d_logits` gets each log-prob's gradient, times `temperature * D_LOGITS_SCALE`, for `scale_rows` to complete.
+    /// `d_logits` gets each log-prob's gradient, times `temperature * D_LOGITS_SCALE`.
     pub fn score(
         &self,
         gpu: &Gpu,
@@ -83,17 +80,10 @@ impl LogSoftmax {
         self.score.launch(gpu, Grid::line(rows), params)
     }
 
-    /// Multiplies each row of `[factors.len(), hidden]` by its factor, and by any that `score` left out of that row.
-    pub fn scale_rows(
-        &self,
-        gpu: &Gpu,
-        matrix: Buffer<Half>,
-        factors: Buffer<f32>,
-        logprobs: Buffer<f32>,
-    ) -> Result<()> {
+    /// Multiplies each row of `[factors.len(), hidden]` by its factor.
+    pub fn scale_rows(&self, gpu: &Gpu, matrix: Buffer<Half>, factors: Buffer<f32>) -> Result<()> {
         let len = factors.len() * self.hidden;
-        let logprobs = logprobs.first(factors.len());
-        let params = ScaleRowsParams { matrix: matrix.first(len), factors, logprobs, elements: len as u64 };
+        let params = ScaleRowsParams { matrix: matrix.first(len), factors, elements: len as u64 };
         self.scale_rows.launch(gpu, self.scale_rows.covering(len / PER_THREAD), params)
     }
 }

@@ -110,11 +110,6 @@ fn lookup() {
     }
 }
 
-/// The factor that a row of `d_logits` lacks, in bf16.
-fn left_out(logprob: f32) -> f32 {
-    if logprob > LogSoftmax::LEAST_RELATIVE_LOGPROB { logprob.exp() } else { 1.0 }
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn log_softmax_and_its_gradient() {
@@ -122,11 +117,7 @@ fn log_softmax_and_its_gradient() {
     let (checks, rigs) = (Checks::default(), Rig::each());
     for vocab in [20_011, 128] {
         let (targets, stride) = ([0, 1, 8, 63, 64, 100, vocab as u32 - 1], logits_stride(vocab));
-        let mut logits = noise(1, targets.len() * stride, 3.0);
-        // A target that is nearly certain, and two too unlikely to divide by.
-        for (row, logit) in [(0, 20.0), (1, -12.0), (2, -100.0)] {
-            logits[row * stride + targets[row] as usize] = logit;
-        }
+        let logits = noise(1, targets.len() * stride, 3.0);
         // In f64, as a long sum in f32 would cost the reference more than it costs the kernel.
         let (mut logprobs, mut entropies, mut d_logits, mut arithmetic) = (vec![], vec![], vec![], vec![]);
         for (row, target) in logits.chunks(stride).zip(targets) {
@@ -151,11 +142,8 @@ fn log_softmax_and_its_gradient() {
             softmax.score(&rig.gpu, rig.put(&logits), TEMPERATURE, scores, Some(gradient)).unwrap();
             checks.rounded(what("log-probs"), &rig.get(scores.logprobs), &logprobs, F32_ROUNDING);
             checks.rounded(what("entropies"), &rig.get(scores.entropies), &entropies, F32_ROUNDING);
-            let stored = rig.get_half(gradient);
-            let whole = stored.chunks(stride).zip(&logprobs);
-            let actual: Vec<f32> = whole
-                .flat_map(|(row, &logprob)| row[..vocab].iter().map(move |value| value * left_out(logprob)))
-                .collect();
+            let actual: Vec<f32> =
+                rig.get_half(gradient).chunks(stride).flat_map(|row| row[..vocab].to_vec()).collect();
             checks
                 .within(what("d_logits"), &actual, &d_logits, |at| BF16_ROUNDING * d_logits[at].abs() + arithmetic[at]);
         }
@@ -167,14 +155,10 @@ fn log_softmax_and_its_gradient() {
 fn scale_rows() {
     let (checks, config) = (Checks::default(), &configs()[1]);
     let (matrix, factors) = (noise(1, ROWS * config.hidden, 1.0), noise(2, ROWS, 1.0));
-    let logprobs: Vec<f32> = (0..ROWS).map(|row| -1.5 * (row % 20) as f32).collect();
-    let factor = |row: usize| factors[row] * left_out(logprobs[row]);
-    let expected: Vec<f32> = (0..matrix.len()).map(|at| matrix[at] * factor(at / config.hidden)).collect();
+    let expected: Vec<f32> = (0..matrix.len()).map(|at| matrix[at] * factors[at / config.hidden]).collect();
     for rig in Rig::each() {
         let scaled = rig.put_half(&matrix);
-        LogSoftmax::new(&rig.compiler, config)
-            .scale_rows(&rig.gpu, scaled, rig.put(&factors), rig.put(&logprobs))
-            .unwrap();
+        LogSoftmax::new(&rig.compiler, config).scale_rows(&rig.gpu, scaled, rig.put(&factors)).unwrap();
         checks.within(&rig, &rig.get_half(scaled), &expected, |at| BF16_ROUNDING * expected[at].abs());
     }
 }
