@@ -97,7 +97,12 @@ fn message(cell: &Cell, what: &str) -> Result<Message, String> {
         None => Vec::new(),
     };
     let content = match cell.field("content")? {
-        Some(Cell::List(parts)) => parts.iter().map(|part| filled(part, "text")).collect(),
+        Some(Cell::List(parts)) => {
+            if let Some(kind) = parts.iter().filter_map(|part| filled(part, "type")).find(|kind| is_media(kind)) {
+                return Err(format!("{what} has a part of type {kind:?}: images, video and audio are not supported"));
+            }
+            parts.iter().map(|part| filled(part, "text")).collect()
+        }
         None if !tool_calls.is_empty() => Some(String::new()),
         _ => text(cell, "content"),
     };
@@ -112,6 +117,10 @@ fn message(cell: &Cell, what: &str) -> Result<Message, String> {
         name: filled(cell, "name"),
         tool_call_id: filled(cell, "tool_call_id"),
     })
+}
+
+fn is_media(kind: &str) -> bool {
+    ["image", "video", "audio"].iter().any(|medium| kind.contains(medium))
 }
 
 fn share_gpt_role(speaker: &str) -> String {

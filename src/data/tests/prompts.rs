@@ -117,3 +117,10 @@ fn a_prefill_starts_the_reply() {
     assert_eq!(first_problem(&plain, &begun(" It is"), "prefill = true\nchat = false").prompt, "Q It is");
     assert_refused("t.jsonl", begun("It is").to_string(), "prefill = 'So'", "data.prefill = true continues");
 }
+
+#[test]
+fn an_image_is_refused_by_name() {
+    let content = json!([{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "x"}}]);
+    let row = json!({"prompt": [{"role": "user", "content": content}], "answer": 1});
+    assert_refused("t.jsonl", row.to_string(), "", "\"image_url\": images, video and audio are not supported");
+}
