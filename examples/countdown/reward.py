@@ -26,7 +26,7 @@ def evaluate(node: ast.expr) -> Fraction:
     raise ValueError("only + - * / on whole numbers")
 
 
-def reward(completion: str, numbers: list[int], target: int) -> float:
+def reward(completion: str, numbers: list[int], target: Fraction) -> float:
     _, opened, rest = completion.rpartition("<answer>")
     answer, closed, _ = rest.partition("</answer>")
     expression = answer.partition("=")[0].strip()
@@ -46,7 +46,8 @@ def main() -> None:
         # Headers come as the file spells them, and CSV cells as strings.
         row = {name.lower(): cell for name, cell in request["row"].items()}
         numbers = [int(number) for number in row["nums"].split(",")]
-        print(json.dumps({"id": request["id"], "reward": reward(request["completion"], numbers, int(row["target"]))}))
+        target = Fraction(row["target"])
+        print(json.dumps({"id": request["id"], "reward": reward(request["completion"], numbers, target)}))
 
 
 if __name__ == "__main__":
