@@ -38,7 +38,8 @@ pub struct Corpus {
 impl Corpus {
     /// The most tokens that a corpus of so many rows has: for each a prompt, itself, and a finished answer's worth.
     pub fn capacity(workload: Workload, rows: usize) -> usize {
-        let piece = (workload.longest_prompt + workload.max_tokens).min(WINDOW) + LONGEST_MATCH + MOST_ROW_STEPS + 1;
+        let longest = (workload.longest_prompt + workload.longest_decode()).min(WINDOW);
+        let piece = longest + LONGEST_MATCH + MOST_ROW_STEPS + 1;
         1 + 3 * rows * piece
     }
 
@@ -80,5 +81,25 @@ impl Corpus {
         let at = &mut self.cursors[row].at;
         self.tokens[*at] = token;
         *at += 1;
+    }
+}
+
+#[test]
+fn the_capacity_holds_the_longest_answers_of_training_and_evaluation() {
+    use crate::backend::Sampling;
+
+    const ROWS: usize = 4;
+    for (max_tokens, eval_max_tokens) in [(16, 0), (16, 2000), (16, 5000), (5000, 16)] {
+        let workload =
+            Workload { prompts: ROWS, answers_per_prompt: 1, longest_prompt: 20, max_tokens, eval_max_tokens };
+        let answer = vec![7; workload.longest_decode()];
+        let (prompts, finished) = ([0, 1, 2, 3].map(|token| [token; 20]), [&answer[..]; 7]);
+        let rows: [Row<'_>; ROWS] = prompts.each_ref().map(|prompt| Row {
+            text: Some(Text { prompt, own: &answer, finished: &finished }),
+            steps: MOST_ROW_STEPS,
+            ..Row::starting(Sampling::GREEDY, 0, 0)
+        });
+        let capacity = Corpus::capacity(workload, ROWS);
+        assert!(Corpus::new(&rows, capacity).unwrap().tokens.len() <= capacity, "{workload:?}");
     }
 }
