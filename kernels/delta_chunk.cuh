@@ -68,7 +68,7 @@ struct Chunk {
     }
 };
 
-// One token's, for one head. All are 0 past a chunk's end.
+// One token's, for one head. `copy_gates` gives zeros past a chunk's end.
 struct alignas(16) DeltaGates {
     float beta;
     float log_decay;   // G

@@ -1,4 +1,4 @@
-// Speculative decoding with no draft model, as in prompt lookup. src/backend/draft.rs describes the corpus, and has the
+// Speculative decoding with no draft model, as in prompt lookup. src/backend/draft/ describes the corpus, and has the
 // same proposer for the host. Three kernels stand around a pass of the model:
 //
 //   propose  guesses each row's next tokens from its group's corpus, each with a level of confidence

@@ -124,7 +124,8 @@ DEVICE void load_streaming(u32* to, const void* from, bool valid) {
 }
 
 // Programmatic dependent launch: on Hopper a kernel may start while the one before it runs. Until it has waited, it
-// may read only what no kernel of the same decode step writes before it, and may write nothing.
+// may write nothing, and read only what was whole when the pass's `embed` began. That kernel is therefore launched in
+// the usual way, after all before it has ended: the batch's rows and drafts are then settled.
 DEVICE void let_next_kernel_start() {
     if (HOPPER) asm volatile("griddepcontrol.launch_dependents;");
 }

@@ -21,18 +21,18 @@ const CHUNK_ALIGNMENT: usize = 64;
 #[derive(Clone, Copy, Default)]
 pub struct HostState([HostBuffer; 3]);
 
-/// In the arena: for each of the `Gpu`'s lanes, one chunk of each array.
+/// In the arena: for each of the `Gpu`'s side streams, one chunk of each array.
 #[derive(Clone, Copy)]
 pub struct Staging {
     chunk: usize,
-    lanes: [[Buffer<f32>; 3]; Gpu::LANES],
+    by_stream: [[Buffer<f32>; 3]; Gpu::SIDE_STREAMS],
 }
 
 impl Staging {
     pub fn carve(carver: &mut Carver, setup: &Setup) -> Self {
         let [.., streamed] = HostState::elements(setup);
-        let chunk = streamed.div_ceil(2 * Gpu::LANES).next_multiple_of(CHUNK_ALIGNMENT).min(LARGEST_CHUNK);
-        Self { chunk, lanes: array::from_fn(|_| array::from_fn(|_| carver.take(chunk))) }
+        let chunk = streamed.div_ceil(2 * Gpu::SIDE_STREAMS).next_multiple_of(CHUNK_ALIGNMENT).min(LARGEST_CHUNK);
+        Self { chunk, by_stream: array::from_fn(|_| array::from_fn(|_| carver.take(chunk))) }
     }
 }
 
@@ -102,7 +102,7 @@ impl HostState {
         let streamed = self.part(StatePart::SecondMoment).len();
         if streamed > 0 {
             let chunks = (0..streamed).step_by(staging.chunk).map(|start| start..streamed.min(start + staging.chunk));
-            gpu.overlap(chunks, |chunk, lane| update(chunk, staging.lanes[lane]))?;
+            gpu.overlap(chunks, |chunk, stream| update(chunk, staging.by_stream[stream]))?;
         }
         update(streamed..gradient.len(), Default::default())
     }

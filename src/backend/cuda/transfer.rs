@@ -41,7 +41,7 @@ impl TransferBuffers {
     }
 }
 
-/// Whole bands.
+/// The rows that go to the card at once. They are whole bands, which are quantized together.
 fn chunk_rows(columns: usize) -> usize {
     (CHUNK_ELEMENTS / columns).next_multiple_of(64).max(64)
 }

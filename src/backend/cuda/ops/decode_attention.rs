@@ -53,14 +53,12 @@ pub struct DecodeBatch {
 /// The tokens that a batch feeds, and how they share their keys.
 #[derive(Clone, Copy)]
 pub enum Fed {
-    /// One for each row, as in the next.
+    /// One token a row, and each row reads its own keys.
     Alone,
+    /// One token a row, and neighbours divide their prompt's keys among them.
     InCascades(Cascades),
     /// Each row has a span of the slots.
-    WithDrafts {
-        spans: Buffer<SlotSpan>,
-        slots: usize,
-    },
+    WithDrafts { spans: Buffer<SlotSpan>, slots: usize },
 }
 
 device_struct! {

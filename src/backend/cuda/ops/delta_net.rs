@@ -164,7 +164,7 @@ pub struct DeltaPass<'a> {
 impl DeltaNet {
     pub const HEAD_DIM: usize = 128;
     pub const TAPS: usize = 4;
-    /// So many make a warp of each of the output norm's heads, and half a band of `b` and of `a`.
+    /// Of the value heads. The output norm has this many warps, and the rows of `b` and `a` must fill whole bands.
     pub const HEAD_MULTIPLE: usize = 8;
 
     pub fn new(compiler: &Compiler, spec: DeltaNetSpec, norm_eps: f32) -> Self {

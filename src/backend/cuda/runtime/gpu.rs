@@ -30,7 +30,7 @@ pub(super) fn between_captures() -> impl Sized {
 pub struct Gpu {
     pub card: Card,
     stream: Arc<CudaStream>,
-    /// The stream that takes new work: `stream`, but for `overlap`'s lanes.
+    /// The stream that takes new work: `stream`, or during `overlap` one of its side streams.
     current: Cell<sys::CUstream>,
     staging: *mut u8,
     pub(super) pinned: RefCell<Vec<*mut c_void>>,
@@ -44,7 +44,7 @@ pub struct Gpu {
 
 impl Gpu {
     /// Enough for a copy each way, a kernel, and one that waits its turn.
-    pub const LANES: usize = 4;
+    pub const SIDE_STREAMS: usize = 4;
 
     pub fn new(card: &Card) -> Result<Self> {
         let stream = card.context.new_stream()?;
@@ -67,19 +67,19 @@ impl Gpu {
         self.current.get()
     }
 
-    /// Runs `work` on each item with the number of a lane, and waits for all of it. A lane is a stream: its items run
-    /// in order, while those of different lanes overlap. `work` may only launch and copy.
+    /// Runs `work` on each item with the index of a side stream, and waits for all of it. A stream's items run in
+    /// order, while those of different streams overlap. `work` may only launch and copy.
     pub fn overlap<T>(&self, items: impl Iterator<Item = T>, work: impl Fn(T, usize) -> Result<()>) -> Result<()> {
         self.synchronize()?;
-        let lanes = (0..Self::LANES).map(|_| self.card.context.new_stream()).collect::<Result<Vec<_>, _>>()?;
-        let queued = items.zip((0..Self::LANES).cycle()).try_for_each(|(item, lane)| {
-            self.current.set(lanes[lane].cu_stream());
-            work(item, lane)
+        let streams = (0..Self::SIDE_STREAMS).map(|_| self.card.context.new_stream()).collect::<Result<Vec<_>, _>>()?;
+        let queued = items.zip((0..Self::SIDE_STREAMS).cycle()).try_for_each(|(item, index)| {
+            self.current.set(streams[index].cu_stream());
+            work(item, index)
         });
         self.current.set(self.stream.cu_stream());
-        let finished: Vec<_> = lanes.iter().map(|lane| lane.synchronize()).collect();
+        let finished: Vec<_> = streams.iter().map(|stream| stream.synchronize()).collect();
         queued?;
-        finished.into_iter().try_for_each(|lane| lane.context("the GPU reported an error"))
+        finished.into_iter().try_for_each(|result| result.context("the GPU reported an error"))
     }
 
     /// Loads the kernel at its first use. `None` if that is during a capture, which then starts again.
