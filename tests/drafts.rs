@@ -2,7 +2,9 @@
 
 pub mod common;
 
-use common::{Project, TinyModel};
+use std::process::Command;
+
+use common::{Outcome, Project, TinyModel};
 use serde_json::{Value, json};
 
 fn column(project: &Project, file: &str, key: &str) -> Vec<Value> {
@@ -47,4 +49,24 @@ fn a_traces_text_is_drafted_from_only_once_it_is_written() {
     assert!(per_pass([repeating.clone(), repeating]) > 2.0);
     bench([fresh.clone(), vec![9999; 40]]).is_refused("the id 9999");
     bench([fresh, vec![5]]).is_refused("`response_ids` must have the lengths");
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn in_python_a_recorded_step_replays_with_the_same_work_and_drafts() {
+    let project = Project::new(&TinyModel::qwen2());
+    let record = |run: &str| Outcome::of(Command::new("python3").arg("bench/record_trace.py").arg(project.path(run)));
+    project.train("run", &["steps=1", "rollout.temperature=0.1", "rollout.max_tokens=70"]).succeeds();
+    project.write("trace.json", &record("run").succeeds().stdout);
+    let files = ["--config", "model/config.json", "--trace", "trace.json"];
+    let replay = project.grpo(&[&["bench", "--steps", "1", "--set", "device=cpu"], &files[..]].concat());
+    let replayed: Value = serde_json::from_str(&replay.succeeds().stdout).unwrap();
+    let real = &project.json_lines("run/metrics.jsonl")[0];
+    assert!(real["tokens_per_pass"].as_f64().unwrap() > 1.05);
+    for key in ["tokens_generated", "tokens_trained", "tokens_per_pass", "reward"] {
+        assert!(real[key].is_number() && replayed[key] == real[key], "{key}: {replayed} against {real}");
+    }
+
+    project.train("no-ids", &["steps=1", "log.samples=2"]).succeeds();
+    record("no-ids").says("log.samples = -1");
 }
