@@ -1,4 +1,4 @@
-"""Plays episodes, each in a thread of its own. src/agent/rollout.rs writes the lines.
+"""Plays episodes, each in a thread of its own. src/agent/protocol.rs defines the lines.
 
 TRL's tools and environments are loops around the same chat endpoint that any other agent calls.
 """

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::Episode;
+use super::protocol::Ending;
 use crate::backend::Sampling;
 use crate::conversation::{Conversation, Dialect};
 use crate::endpoint::{ApiError, Call, Pending, Refused, Rules};
@@ -16,9 +17,6 @@ use crate::sequence::Sequence;
 
 /// Among an agent's numbers, this one counts the calls that its tools failed on.
 const TOOL_ERRORS: &str = "tool_errors";
-
-/// The agent's score, or why it has none.
-pub type Ending = Result<Score, String>;
 
 pub struct Live {
     pub ticket: u64,

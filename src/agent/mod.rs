@@ -3,6 +3,7 @@
 mod crew;
 mod episode;
 mod live;
+mod protocol;
 mod rollout;
 mod settings;
 
@@ -10,8 +11,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use anyhow::Result;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub use episode::{Episode, EpisodeMetrics, LoggedEpisode, ensure_one_succeeded};
 pub use rollout::Task;
@@ -26,6 +26,7 @@ use crate::python::{self, Module};
 use crate::recipe::Recipe;
 use crate::workers::Program;
 use crew::Crew;
+use protocol::{Abilities, Loaded};
 
 const MODULES: [Module; 3] = [
     ("grpo_reward", include_str!("../../python/grpo_reward.py")),
@@ -43,22 +44,6 @@ enum Event {
         serial: u64,
         how: String,
     },
-}
-
-/// What a Python process writes once it has loaded the user's code.
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Loaded {
-    Ready(Abilities),
-    Error(String),
-}
-
-#[derive(Deserialize)]
-pub struct Abilities {
-    /// Whether episodes end with a reward of their own.
-    pub has_reward: bool,
-    /// The schemas, where the runner offers the tools.
-    pub tools: Vec<Value>,
 }
 
 /// The endpoint and the processes of one run. They end when this is dropped.

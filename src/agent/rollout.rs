@@ -6,19 +6,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
-use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value};
+use serde_json::value::to_raw_value;
 
-use super::live::{Ending, Live};
+use super::live::Live;
+use super::protocol::{Assignment, Ending, Report};
 use super::{Agent, Event};
 use crate::backend::{Engine, Sampling};
 use crate::console::{self, excerpt};
 use crate::data::Problem;
 use crate::endpoint::{ApiError, Rules};
-use crate::model::Message;
 use crate::random;
-use crate::reward::Score;
 use crate::rollout::{Answer, Finished, Progress, Rollout, TurnScheduler};
 use crate::train::RewardFailed;
 
@@ -38,35 +35,23 @@ pub struct Task<'a> {
     pub seeds: &'a [u64],
 }
 
-#[derive(Serialize)]
-struct Assignment<'a> {
-    id: u64,
-    row: Option<&'a RawValue>,
-    base_url: &'a str,
-    api_key: &'a str,
-    seed: u64,
-    /// The row's prompt, for the Python runner.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    messages: Option<&'a [Message]>,
+/// Which answer of the rollout an episode is.
+#[derive(Clone, Copy)]
+struct Place {
+    task: usize,
+    /// Among that task's seeds.
+    answer: usize,
 }
 
-#[derive(Deserialize)]
-struct Line {
-    id: Option<u64>,
-    error: Option<String>,
-    #[serde(flatten)]
-    rest: Map<String, Value>,
-}
-
-/// An episode's number is its place among all of the rollout's.
+/// One rollout in progress. An episode's number is its index in `places`.
 struct Play<'a> {
     agent: &'a mut Agent,
     scheduler: TurnScheduler<'a>,
     rules: &'a Rules<'a>,
     sampling: Sampling,
     tasks: &'a [Task<'a>],
-    /// Each episode's task, and its place among that task's seeds.
-    places: Vec<(usize, usize)>,
+    places: Vec<Place>,
+    /// So many of them have been handed to the agent.
     started: usize,
     live: BTreeMap<usize, Live>,
     /// The episode of each ticket whose result is still owed.
@@ -87,14 +72,17 @@ impl Agent {
         watch: &mut dyn FnMut(Progress) -> Result<()>,
         on_finished: &mut dyn FnMut(&Finished) -> Result<()>,
     ) -> Result<Rollout> {
-        let places = tasks.iter().enumerate().flat_map(|(at, task)| (0..task.seeds.len()).map(move |seed| (at, seed)));
+        let mut places = Vec::new();
+        for (task, Task { seeds, .. }) in tasks.iter().enumerate() {
+            places.extend((0..seeds.len()).map(|answer| Place { task, answer }));
+        }
         let mut play = Play {
             agent: self,
             scheduler: TurnScheduler::new(engine, rules.dialect.tokenizer, rules.dialect.stop_ids),
             rules,
             sampling,
             tasks,
-            places: places.collect(),
+            places,
             started: 0,
             live: BTreeMap::new(),
             owed: HashMap::new(),
@@ -105,10 +93,11 @@ impl Agent {
         let mut groups = vec![Vec::new(); tasks.len()];
         while play.open_more()? {
             let admitted = play.choose()?;
-            for finished in play.admit(&admitted) {
+            for finished in play.retire_ended(&admitted) {
                 on_finished(&finished)?;
                 groups[finished.request] = finished.answers;
             }
+            play.start_turns(&admitted);
             play.decode()?;
         }
         let decoding = play.scheduler.decoding;
@@ -146,8 +135,10 @@ impl Play<'_> {
     }
 
     fn open(&mut self, number: usize, slot: usize) -> Result<()> {
-        let (agent, (task, place)) = (&mut *self.agent, self.places[number]);
-        let (problem, seed) = (self.tasks[task].problem, self.tasks[task].seeds[place]);
+        let Place { task, answer } = self.places[number];
+        let Task { problem, seeds } = self.tasks[task];
+        let seed = seeds[answer];
+        let agent = &mut *self.agent;
         let ticket = agent.next_ticket;
         let key = agent.endpoint.grant(ticket);
         agent.next_ticket += 1;
@@ -166,18 +157,24 @@ impl Play<'_> {
         Ok(())
     }
 
-    /// The episodes whose next request, or end, is taken up now.
-    ///
-    /// A repeatable run chooses them by counts alone, and then waits for each. It takes those that were answered before
-    /// the last burst, so that their tools ran beside it, once they are half as many as the turns that still decode,
-    /// and no turn waits for a row of the batch.
+    /// The episodes whose next request, or end, is taken up now. Their numbers ascend.
     fn choose(&mut self) -> Result<Vec<usize>> {
         self.listen(Duration::ZERO)?;
-        if !self.agent.settings.repeatable {
-            let is_ready = |live: &Live| live.is_between_turns() && !live.is_silent();
-            self.wait_until(|play| !play.scheduler.is_idle() || play.live.values().any(is_ready))?;
-            return Ok(self.numbers(is_ready));
-        }
+        if self.agent.settings.repeatable { self.choose_by_counts() } else { self.choose_ready() }
+    }
+
+    /// Whichever have called or ended by now. It waits only while the engine has nothing to do.
+    fn choose_ready(&mut self) -> Result<Vec<usize>> {
+        let is_ready = |live: &Live| live.is_between_turns() && !live.is_silent();
+        self.wait_until(|play| !play.scheduler.is_idle() || play.live.values().any(is_ready))?;
+        Ok(self.numbers(is_ready))
+    }
+
+    /// Chooses without regard to timing, and then waits for each one chosen.
+    ///
+    /// An episode is due if it was answered before the last burst, so that its tools ran beside that burst. Those that
+    /// are due go in once they are half as many as the turns that still decode, and no turn waits for a row of the batch.
+    fn choose_by_counts(&mut self) -> Result<Vec<usize>> {
         let is_busy = !self.scheduler.is_idle();
         let decoding = if is_busy { self.scheduler.unfinished_rows } else { 0 };
         let due = self.numbers(|live| live.is_between_turns() && (decoding == 0 || live.answered_at < self.bursts));
@@ -192,32 +189,39 @@ impl Play<'_> {
         self.live.iter().filter(|(_, live)| test(live)).map(|(&number, _)| number).collect()
     }
 
-    /// Starts their turns, and returns the groups that their ends complete. `numbers` ascend.
-    fn admit(&mut self, numbers: &[usize]) -> Vec<Finished> {
-        let is_admitted = |number: &usize| numbers.binary_search(number).is_ok();
-        let ended: Vec<_> =
-            self.live.extract_if(.., |number, live| is_admitted(number) && live.ending.is_some()).collect();
+    /// Takes out the `admitted` episodes that have ended, and returns the groups that they complete.
+    fn retire_ended(&mut self, admitted: &[usize]) -> Vec<Finished> {
+        let has_ended =
+            |number: &usize, live: &mut Live| admitted.binary_search(number).is_ok() && live.ending.is_some();
+        let ended: Vec<_> = self.live.extract_if(.., has_ended).collect();
         let dialect = &self.rules.dialect;
         let ended: Vec<_> = ended.into_par_iter().map(|(number, live)| (number, live.into_answer(dialect))).collect();
         let mut finished = Vec::new();
         for (number, answer) in ended {
             self.scheduler.forget(number);
-            let (request, place) = self.places[number];
-            let group = &mut self.answers[request];
-            group[place] = Some(answer);
+            let place = self.places[number];
+            let group = &mut self.answers[place.task];
+            group[place.answer] = Some(answer);
             if group.iter().all(Option::is_some) {
-                finished.push(Finished { request, answers: mem::take(group).into_iter().flatten().collect() });
+                finished
+                    .push(Finished { request: place.task, answers: mem::take(group).into_iter().flatten().collect() });
             }
         }
+        finished
+    }
 
-        let (rules, max_turns, sampling, bursts) =
-            (self.rules, self.agent.settings.max_turns, self.sampling, self.bursts);
-        let asking: Vec<_> = self.live.iter_mut().filter(|(number, _)| is_admitted(number)).collect();
+    /// Renders and tokenizes the next request of each `admitted` episode, on all cores, and submits it.
+    fn start_turns(&mut self, admitted: &[usize]) {
+        let Self { rules, sampling, bursts, .. } = *self;
+        let max_turns = self.agent.settings.max_turns;
+        let asking: Vec<_> =
+            self.live.iter_mut().filter(|(number, _)| admitted.binary_search(number).is_ok()).collect();
         let start =
             |(&number, live): (&usize, &mut Live)| Some((number, live.start_turn(rules, max_turns, sampling, bursts)?));
         let turns: Vec<_> = asking.into_par_iter().filter_map(start).collect();
-        turns.into_iter().for_each(|(number, turn)| self.scheduler.submit(number, turn));
-        finished
+        for (number, turn) in turns {
+            self.scheduler.submit(number, turn);
+        }
     }
 
     fn decode(&mut self) -> Result<()> {
@@ -232,8 +236,8 @@ impl Play<'_> {
     }
 
     fn report(&mut self) -> Result<()> {
-        let (finished, answers) = (self.started - self.live.len(), self.places.len());
-        (self.watch)(Progress { finished, answers, tokens: self.scheduler.sampled_tokens })
+        let finished = self.started - self.live.len();
+        (self.watch)(Progress { finished, answers: self.places.len(), tokens: self.scheduler.sampled_tokens })
     }
 
     fn wait_until(&mut self, holds: impl Fn(&Self) -> bool) -> Result<()> {
@@ -241,9 +245,7 @@ impl Play<'_> {
         while !holds(self) {
             self.listen(POLL)?;
             self.report()?;
-            let playing = || self.live.values().filter(|live| live.ending.is_none());
-            let only_some_called = || playing().any(Live::has_called) && !playing().all(Live::has_called);
-            if self.agent.settings.repeatable && start.elapsed() > STALL && only_some_called() {
+            if self.agent.settings.repeatable && start.elapsed() > STALL && self.only_some_have_called() {
                 self.agent.warn_once(STALLED);
             }
         }
@@ -251,7 +253,12 @@ impl Play<'_> {
         Ok(())
     }
 
-    /// Takes in all that has happened, after waiting so long for the first of it.
+    fn only_some_have_called(&self) -> bool {
+        let playing = || self.live.values().filter(|live| live.ending.is_none());
+        playing().any(Live::has_called) && !playing().all(Live::has_called)
+    }
+
+    /// Handles the events that have come, after waiting up to `patience` for the first. Then ends overdue episodes.
     fn listen(&mut self, patience: Duration) -> Result<()> {
         let first = self.agent.events.recv_timeout(patience).ok();
         let now = Instant::now();
@@ -269,37 +276,34 @@ impl Play<'_> {
             }
         }
         for number in self.numbers(|live| live.is_overdue(now)) {
-            let (ticket, seconds) = (self.live[&number].ticket, self.agent.settings.timeout_s);
+            let ticket = self.live[&number].ticket;
             self.agent.crew.release(ticket, true);
-            self.end(ticket, Err(format!("it ran past agent.timeout_s = {seconds}")));
+            self.end(ticket, Err(format!("it ran past agent.timeout_s = {}", self.agent.settings.timeout_s)));
         }
         Ok(())
     }
 
     fn read(&mut self, line: &[u8]) -> Result<()> {
-        let (ticket, ending) = match serde_json::from_slice(line) {
-            Ok(Line { id: None, rest, .. }) if rest.contains_key("ready") => return Ok(()),
-            Ok(Line { id: None, error: Some(cause), .. }) => bail!("the agent cannot go on: {cause}"),
-            Ok(Line { id, error: Some(cause), .. }) => (id, Some(Err(cause))),
-            Ok(Line { id, rest, .. }) => (id, Score::from_reply(rest).map(Ok)),
-            Err(_) => (None, None),
-        };
-        let Some((ticket, ending)) = ticket.filter(|&ticket| ticket < self.agent.next_ticket).zip(ending) else {
-            bail!(
+        match Report::parse(line) {
+            Some(Report::Ready) => {}
+            Some(Report::Fatal(cause)) => bail!("the agent cannot go on: {cause}"),
+            Some(Report::Ended { ticket, ending }) if ticket < self.agent.next_ticket => {
+                self.agent.has_worked = true;
+                self.end(ticket, ending);
+            }
+            _ => bail!(
                 "the agent wrote {}, which is not {{\"id\": an episode's id, \"reward\": a finite number or null}}. \
                  Other output belongs on standard error",
                 excerpt(String::from_utf8_lossy(line).trim_end())
-            );
-        };
-        self.agent.has_worked = true;
-        self.end(ticket, ending);
+            ),
+        }
         Ok(())
     }
 
     /// An episode that has timed out may still report, which changes nothing.
     fn end(&mut self, ticket: u64, ending: Ending) {
         let Some(number) = self.owed.remove(&ticket) else { return };
-        let row = self.tasks[self.places[number].0].problem.number;
+        let row = self.tasks[self.places[number].task].problem.number;
         let live = self.live.get_mut(&number).expect("it has not ended");
         live.ending = Some(ending.map_err(|cause| format!("on row {row}: {cause}")));
         self.agent.endpoint.revoke(&live.key);
