@@ -22,13 +22,14 @@ pub struct Episode {
     /// Why it did not come to its end.
     pub failure: Option<String>,
     pub turns: usize,
-    /// With those that could not be parsed.
+    /// This and `tool_errors` include the calls that could not be parsed.
     pub tool_calls: usize,
     pub tool_errors: usize,
 }
 
 impl Episode {
-    /// Otherwise its rewards say nothing of the model, and it is left out of its group.
+    /// Whether it ran to its end and called the model. Any other's rewards say nothing of the model, so it is left out
+    /// of its group.
     pub fn counts(&self) -> bool {
         self.failure.is_none() && !self.transcripts.is_empty()
     }
@@ -62,22 +63,29 @@ impl EpisodeMetrics {
     /// `None` if there are no episodes.
     pub fn of<'a>(episodes: impl Iterator<Item = &'a Episode>) -> Option<Self> {
         let episodes: Vec<_> = episodes.collect();
+        if episodes.is_empty() {
+            return None;
+        }
         let sum = |count: fn(&Episode) -> usize| episodes.iter().map(|episode| count(episode)).sum::<usize>();
-        let (calls, all) = (sum(|episode| episode.tool_calls), episodes.len() as f64);
-        (!episodes.is_empty()).then(|| Self {
-            turns: sum(|episode| episode.turns) as f64 / all,
-            tool_calls: calls as f64 / all,
-            tool_errors: sum(|episode| episode.tool_errors) as f64 / calls.max(1) as f64,
-            episodes_failed: sum(|episode| episode.failure.is_some().into()),
+        let tool_calls = sum(|episode| episode.tool_calls);
+        Some(Self {
+            turns: sum(|episode| episode.turns) as f64 / episodes.len() as f64,
+            tool_calls: tool_calls as f64 / episodes.len() as f64,
+            tool_errors: sum(|episode| episode.tool_errors) as f64 / tool_calls.max(1) as f64,
+            episodes_failed: episodes.iter().filter(|episode| episode.failure.is_some()).count(),
         })
     }
 }
 
 /// Fails, with the first one's cause, if there are episodes and all of them failed.
 pub fn ensure_one_succeeded<'a>(episodes: impl Iterator<Item = &'a Episode>) -> Result<()> {
-    let failures: Option<Vec<&str>> = episodes.map(|episode| episode.failure.as_deref()).collect();
-    match failures.as_deref() {
-        Some(all @ [first, ..]) => bail!("all {} episodes failed; the first, {first}", all.len()),
-        _ => Ok(()),
+    let mut failures = Vec::new();
+    for episode in episodes {
+        let Some(failure) = &episode.failure else { return Ok(()) };
+        failures.push(failure);
+    }
+    match failures.first() {
+        Some(first) => bail!("all {} episodes failed; the first, {first}", failures.len()),
+        None => Ok(()),
     }
 }

@@ -25,15 +25,15 @@ pub struct Live {
     conversation: Conversation,
     /// The request that is being answered. Others wait their turn.
     pending: Option<Pending>,
-    inbox: VecDeque<Call>,
+    queued: VecDeque<Call>,
     pub ending: Option<Ending>,
     /// Replies that were started, whether or not the agent used them.
     replies: usize,
     /// The number of bursts that had run when the agent was last answered.
     pub answered_at: u64,
-    /// What was left of `agent.timeout_s` then.
+    /// What was left of `agent.timeout_s` at `clock_started`.
     time_left: Duration,
-    /// When that was. The agent's clock runs only while the next move is its own.
+    /// When the agent was last answered. Its clock runs only while the next move is its own.
     clock_started: Instant,
     /// A request was refused for `max_turns` or `max_context`.
     hit_limit: bool,
@@ -49,7 +49,7 @@ impl Live {
             seed,
             conversation: Conversation::default(),
             pending: None,
-            inbox: VecDeque::new(),
+            queued: VecDeque::new(),
             ending: None,
             replies: 0,
             answered_at: bursts,
@@ -66,11 +66,11 @@ impl Live {
 
     /// The next move is the agent's.
     pub fn is_silent(&self) -> bool {
-        self.pending.is_none() && self.inbox.is_empty() && self.ending.is_none()
+        self.pending.is_none() && self.queued.is_empty() && self.ending.is_none()
     }
 
     pub fn has_called(&self) -> bool {
-        self.replies > 0 || !self.inbox.is_empty()
+        self.replies > 0 || !self.queued.is_empty()
     }
 
     /// Only silence counts, or one episode that hangs would use up the time of those that are held back for it.
@@ -83,12 +83,12 @@ impl Live {
             let taken = call.arrived.saturating_duration_since(self.clock_started);
             self.time_left = self.time_left.saturating_sub(taken);
         }
-        self.inbox.push_back(call);
+        self.queued.push_back(call);
     }
 
     /// Takes up the oldest request. `None` if there is none, or it was refused.
     pub fn start_turn(&mut self, rules: &Rules<'_>, max_turns: usize, sampling: Sampling, bursts: u64) -> Option<Turn> {
-        let call = self.inbox.pop_front()?;
+        let call = self.queued.pop_front()?;
         let started = if self.replies == max_turns {
             call.responder.refuse(ApiError::too_long(format!("the episode has had its agent.max_turns = {max_turns}")));
             Err(Refused::TooLong)
@@ -127,7 +127,7 @@ impl Live {
 
     /// Its `sequence` is the last reply, which is what most rewards read.
     pub fn into_answer(self, dialect: &Dialect<'_>) -> Answer {
-        self.inbox.into_iter().for_each(|call| call.responder.refuse(ApiError::wrong_key()));
+        self.queued.into_iter().for_each(|call| call.responder.refuse(ApiError::wrong_key()));
         let (mut score, failure) = match self.ending.expect("it has ended") {
             Ok(score) => (score, None),
             Err(cause) => (Score::default(), Some(cause)),

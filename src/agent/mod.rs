@@ -1,8 +1,8 @@
 //! Agents: the user's programs, which play episodes by calling the model through the endpoint.
 
-mod crew;
 mod episode;
 mod live;
+mod pool;
 mod protocol;
 mod rollout;
 mod settings;
@@ -25,7 +25,7 @@ use crate::model::{Message, Model};
 use crate::python::{self, Module};
 use crate::recipe::Recipe;
 use crate::workers::Program;
-use crew::Crew;
+use pool::ProcessPool;
 use protocol::{Abilities, Loaded};
 
 const MODULES: [Module; 3] = [
@@ -50,14 +50,14 @@ enum Event {
 pub struct Agent {
     settings: AgentSettings,
     pub abilities: Abilities,
-    crew: Crew,
+    pool: ProcessPool,
     endpoint: Endpoint,
     events: Receiver<Event>,
     /// Each start of an episode has a ticket, which its process knows as the `id`.
     next_ticket: u64,
     /// Some process has shown that the program works.
     has_worked: bool,
-    /// Of the warnings that are given once.
+    /// What `warn_once` has said.
     warned: Vec<&'static str>,
 }
 
@@ -76,8 +76,8 @@ impl Agent {
             Some(command) => (Program::new("agent.command", command, recipe.folder()), None),
             None => (python::program(recipe, &MODULES), Some(json!(settings))),
         };
-        program.environment.extend(past_any_proxy());
-        let crew = Crew::start(program, greeting, settings.workers, sender)?;
+        program.environment.extend(no_proxy_variables());
+        let pool = ProcessPool::start(program, greeting, settings.workers, sender)?;
         let abilities = match settings.command {
             Some(_) => Abilities { has_reward: true, tools: Vec::new() },
             None => wait_until_loaded(settings, &events)?,
@@ -97,7 +97,7 @@ impl Agent {
         Ok(Self {
             settings: settings.clone(),
             abilities,
-            crew,
+            pool,
             endpoint,
             events,
             next_ticket: 0,
@@ -121,7 +121,7 @@ impl Agent {
 }
 
 fn wait_until_loaded(settings: &AgentSettings, events: &Receiver<Event>) -> Result<Abilities> {
-    let (key, patience) = (settings.kinds()[0], settings.timeout().max(LEAST_START_TIMEOUT));
+    let patience = settings.timeout().max(LEAST_START_TIMEOUT);
     let mut ready = Vec::new();
     while ready.len() < settings.workers {
         let fault = match events.recv_timeout(patience) {
@@ -137,13 +137,13 @@ fn wait_until_loaded(settings: &AgentSettings, events: &Receiver<Event>) -> Resu
             Ok(Event::Call(_)) => unreachable!("no key has been granted"),
             Err(_) => format!("it is not ready after {} s", patience.as_secs()),
         };
-        return Err(bad_input!("cannot load agent.{key}: {fault}"));
+        return Err(bad_input!("cannot load agent.{}: {fault}", settings.kinds()[0]));
     }
     Ok(ready.swap_remove(0))
 }
 
 /// Most HTTP clients would send even a request for 127.0.0.1 to the proxy that the environment names.
-fn past_any_proxy() -> [(&'static str, String); 2] {
+fn no_proxy_variables() -> [(&'static str, String); 2] {
     const NAMES: [&str; 2] = ["no_proxy", "NO_PROXY"];
     let hosts = match NAMES.iter().find_map(|name| std::env::var(name).ok().filter(|hosts| !hosts.is_empty())) {
         Some(all) if all == "*" => all,

@@ -101,7 +101,7 @@ impl Agent {
             play.decode()?;
         }
         let decoding = play.scheduler.decoding;
-        self.crew.end_rollout();
+        self.pool.end_rollout();
         self.warn_of_losses(&groups);
         Ok(Rollout { groups, decoding })
     }
@@ -151,7 +151,7 @@ impl Play<'_> {
             seed: random::draw(!seed, problem.number as u64) >> 33,
             messages: agent.settings.command.is_none().then_some(&problem.messages),
         };
-        agent.crew.assign(slot, ticket, to_raw_value(&line)?).context(RewardFailed)?;
+        agent.pool.assign(slot, ticket, to_raw_value(&line)?).context(RewardFailed)?;
         self.owed.insert(ticket, number);
         self.live.insert(number, Live::new(ticket, key, seed, agent.settings.timeout(), self.bursts));
         Ok(())
@@ -277,7 +277,7 @@ impl Play<'_> {
         }
         for number in self.numbers(|live| live.is_overdue(now)) {
             let ticket = self.live[&number].ticket;
-            self.agent.crew.release(ticket, true);
+            self.agent.pool.release(ticket, true);
             self.end(ticket, Err(format!("it ran past agent.timeout_s = {}", self.agent.settings.timeout_s)));
         }
         Ok(())
@@ -307,15 +307,15 @@ impl Play<'_> {
         let live = self.live.get_mut(&number).expect("it has not ended");
         live.ending = Some(ending.map_err(|cause| format!("on row {row}: {cause}")));
         self.agent.endpoint.revoke(&live.key);
-        self.agent.crew.release(ticket, false);
+        self.agent.pool.release(ticket, false);
     }
 
     /// A process takes all its episodes with it. They start again, half in each of two new processes, until the one
     /// at fault is alone.
     fn recover(&mut self, serial: u64, how: &str) -> Result<()> {
-        let tickets = self.agent.crew.remove_exited(serial);
+        let tickets = self.agent.pool.remove_exited(serial);
         let may_restart = tickets.len() > 1 && self.agent.has_worked;
-        let slots = if may_restart { self.agent.crew.spare_slots() } else { None };
+        let slots = if may_restart { self.agent.pool.spare_slots() } else { None };
         for (index, &ticket) in tickets.iter().enumerate() {
             let number = self.owed[&ticket];
             self.end(ticket, Err(format!("the agent's process {how}")));

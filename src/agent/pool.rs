@@ -1,7 +1,7 @@
 //! The agent's processes, and which episodes each one plays.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::mpsc::{self, Sender, TryRecvError};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
@@ -14,15 +14,17 @@ use crate::workers::{self, Program, Workers};
 /// Enough to single out a few episodes that each end their process, among a thousand.
 const MOST_SPARES: usize = 64;
 
-/// A process has a slot. The first `workers` slots are lasting, and the others last one rollout.
-pub struct Crew {
+/// Each process has a slot. The first `workers` slots last the whole run. Later ones are spares, which replay the
+/// episodes of a process that died, and last one rollout.
+pub struct ProcessPool {
     program: Program,
     /// The first line of each process.
     greeting: Option<Value>,
     workers: usize,
     events: Sender<Event>,
     processes: BTreeMap<usize, Process>,
-    started: u64,
+    next_serial: u64,
+    /// The spare slots that this rollout has asked for.
     spares: usize,
 }
 
@@ -37,33 +39,24 @@ struct Process {
     is_stuck: bool,
 }
 
-impl Crew {
+impl ProcessPool {
     pub fn start(program: Program, greeting: Option<Value>, workers: usize, events: Sender<Event>) -> Result<Self> {
-        let mut crew = Self { program, greeting, workers, events, processes: BTreeMap::new(), started: 0, spares: 0 };
-        (0..workers).try_for_each(|slot| crew.start_process(slot))?;
-        Ok(crew)
+        let mut pool =
+            Self { program, greeting, workers, events, processes: BTreeMap::new(), next_serial: 0, spares: 0 };
+        (0..workers).try_for_each(|slot| pool.start_process(slot))?;
+        Ok(pool)
     }
 
     fn start_process(&mut self, slot: usize) -> Result<()> {
-        let mut worker = Workers::start(&self.program, 1)?;
-        let (input, lines) = mpsc::channel::<Box<RawValue>>();
+        let worker = Workers::start(&self.program, 1)?;
+        if let Some(greeting) = &self.greeting {
+            worker.send(0, greeting)?;
+        }
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        let (input, lines) = mpsc::channel();
         let events = self.events.clone();
-        let serial = self.started;
-        self.started += 1;
-        self.greeting.iter().try_for_each(|greeting| worker.send(0, greeting))?;
-        let thread = thread::spawn(move || {
-            loop {
-                match lines.try_recv() {
-                    Ok(line) => worker.send(0, &line).expect("a JSON value can be written"),
-                    Err(TryRecvError::Empty) => match worker.poll() {
-                        Some((_, workers::Event::Line(line))) => drop(events.send(Event::Line(line))),
-                        Some((_, workers::Event::Ended(how))) => drop(events.send(Event::Exit { serial, how })),
-                        None => {}
-                    },
-                    Err(TryRecvError::Disconnected) => return,
-                }
-            }
-        });
+        let thread = thread::spawn(move || relay(worker, serial, &lines, &events));
         self.processes.insert(slot, Process { serial, input, thread, tickets: BTreeSet::new(), is_stuck: false });
         Ok(())
     }
@@ -107,7 +100,22 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+/// Passes `lines` to the process, and what it does to `events`, until the sender of `lines` is dropped.
+fn relay(mut worker: Workers, serial: u64, lines: &Receiver<Box<RawValue>>, events: &Sender<Event>) {
+    loop {
+        match lines.try_recv() {
+            Ok(line) => worker.send(0, &line).expect("a JSON value can be written"),
+            Err(TryRecvError::Empty) => match worker.poll() {
+                Some((_, workers::Event::Line(line))) => drop(events.send(Event::Line(line))),
+                Some((_, workers::Event::Ended(how))) => drop(events.send(Event::Exit { serial, how })),
+                None => {}
+            },
+            Err(TryRecvError::Disconnected) => return,
+        }
+    }
+}
+
+impl Drop for ProcessPool {
     fn drop(&mut self) {
         // All inputs close first, so that the processes end side by side.
         let threads: Vec<_> = std::mem::take(&mut self.processes).into_values().map(|process| process.thread).collect();
