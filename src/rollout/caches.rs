@@ -90,20 +90,30 @@ impl Caches {
     /// yet to be prefilled.
     pub fn reserve(&mut self, owner: usize, prefix: &[u32], tokens: usize) -> Option<Rc<Prefix>> {
         self.free_pages -= self.missing_pages(owner, prefix, tokens);
-        let mut fresh = None;
-        let cache = self.caches.entry(owner).or_insert_with(|| {
-            let prefix = self.prefixes.get(prefix).and_then(Weak::upgrade).unwrap_or_else(|| {
-                let pages = (0..prefix.len().div_ceil(PAGE_TOKENS)).map(|_| self.pool.take()).collect();
-                let new = fresh.insert(Rc::new(Prefix { tokens: prefix.to_vec(), pages, slot: self.slots.take() }));
-                self.prefixes.insert(prefix.to_vec(), Rc::downgrade(new));
-                Rc::clone(new)
-            });
-            Cache { prefix, own: Vec::new(), pages: Vec::new(), slot: self.slots.take() }
-        });
+        let mut new_prefix = None;
+        if !self.caches.contains_key(&owner) {
+            let prefix = match self.prefixes.get(prefix).and_then(Weak::upgrade) {
+                Some(shared) => shared,
+                None => {
+                    let allocated = self.allocate_prefix(prefix);
+                    new_prefix = Some(Rc::clone(&allocated));
+                    allocated
+                }
+            };
+            self.caches.insert(owner, Cache { prefix, own: Vec::new(), pages: Vec::new(), slot: self.slots.take() });
+        }
+        let cache = self.caches.get_mut(&owner).expect("it has one by now");
         while cache.pages.len() * PAGE_TOKENS < tokens - cache.prefix.tokens.len() {
             cache.pages.push(self.pool.take());
         }
-        fresh
+        new_prefix
+    }
+
+    fn allocate_prefix(&mut self, tokens: &[u32]) -> Rc<Prefix> {
+        let pages = (0..tokens.len().div_ceil(PAGE_TOKENS)).map(|_| self.pool.take()).collect();
+        let prefix = Rc::new(Prefix { tokens: tokens.to_vec(), pages, slot: self.slots.take() });
+        self.prefixes.insert(tokens.to_vec(), Rc::downgrade(&prefix));
+        prefix
     }
 
     /// Notes that the engine has brought the cache up to `tokens`.

@@ -21,10 +21,12 @@ impl Pool {
 
     /// Admission, by way of `Demand`, makes sure that a page is left.
     pub fn take(&mut self) -> u32 {
-        self.free.pop().unwrap_or_else(|| {
-            self.untouched += 1;
-            self.untouched - 1
-        })
+        if let Some(page) = self.free.pop() {
+            return page;
+        }
+        let page = self.untouched;
+        self.untouched += 1;
+        page
     }
 
     pub fn give_back(&mut self, pages: &mut Vec<u32>) {
@@ -48,7 +50,9 @@ impl Demand {
     pub fn new(answers_by_age: &[usize], prefix_pages_by_age: &[usize], lead: usize) -> Self {
         let mut pages = vec![0; answers_by_age.len()];
         let (mut answers, mut held) = (0, 0);
-        for (age, burst) in (0..pages.len()).rev().enumerate() {
+        for age in 0..pages.len() {
+            // The last burst that an answer of this age can run in. All younger answers can run in it too.
+            let burst = pages.len() - 1 - age;
             answers += answers_by_age[age];
             held += answers_by_age[age] * age + prefix_pages_by_age[age];
             // No lead takes an answer past its last page.

@@ -57,7 +57,7 @@ impl Group<'_> {
         &self.request.prompt[..self.request.prompt.len() - 1]
     }
 
-    /// An answer that has not ended has none.
+    /// Each answer's tokens, to draft from. Those of an answer that has not ended are empty.
     fn finished_tokens(&self) -> Vec<&[u32]> {
         self.answers.iter().map(|answer| &answer.sequence.tokens[..]).collect()
     }
@@ -133,9 +133,7 @@ impl<'a> Scheduler<'a> {
             for index in group.admitted..group.admitted + count {
                 let forced = group.request.scripts.map(|scripts| scripts[index].length.max(1));
                 let limit = forced.unwrap_or(usize::MAX).min(self.options.max_tokens);
-                let (pages, sequence, checked, stopped) = Default::default();
-                let (group, slot) = (self.next_group, self.slots.take());
-                self.running.push(Running { group, index, limit, pages, slot, sequence, checked, stopped });
+                self.running.push(Running::new(self.next_group, index, limit, self.slots.take()));
             }
             group.admitted += count;
             if group.waiting() > 0 {
@@ -143,8 +141,12 @@ impl<'a> Scheduler<'a> {
             }
             self.next_group += 1;
         }
-        let (pages, max_tokens) = (self.capacity.pages, self.options.max_tokens);
-        ensure!(!self.running.is_empty(), "{pages} KV pages cannot hold a prompt and an answer of {max_tokens} tokens");
+        ensure!(
+            !self.running.is_empty(),
+            "{} KV pages cannot hold a prompt and an answer of {} tokens",
+            self.capacity.pages,
+            self.options.max_tokens
+        );
         self.prefill(&new_prefixes)
     }
 
@@ -164,7 +166,8 @@ impl<'a> Scheduler<'a> {
     }
 
     fn prefill(&mut self, groups: &[usize]) -> Result<()> {
-        let (mut call, mut call_tokens) = (Vec::new(), 0);
+        let mut call = Vec::new();
+        let mut call_tokens = 0;
         for group in groups.iter().map(|&group| &self.groups[group]) {
             let tokens = group.prefix();
             if call_tokens > 0 && call_tokens + tokens.len() > self.capacity.append_tokens {
@@ -189,7 +192,8 @@ impl<'a> Scheduler<'a> {
         let finished: Vec<_> = of_groups().map(|rows| self.groups[rows[0].group].finished_tokens()).collect();
         let mut rows = Vec::new();
         for (running, finished) in of_groups().zip(&finished) {
-            let (group, finished) = (&self.groups[running[0].group], may_draft.then_some(&finished[..]));
+            let group = &self.groups[running[0].group];
+            let finished = may_draft.then_some(&finished[..]);
             rows.extend(running.iter().map(|row| row.for_engine(group, sampling, finished)));
         }
         let burst = self.engine.decode(&rows, stop_ids)?;
@@ -206,6 +210,7 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
+    /// Once a whole group is admitted and has run a burst, each of its answers has a state of its own.
     fn release_prefix_slots(&mut self) {
         for row in self.running.iter().filter(|row| row.group < self.next_group) {
             if let Some(slot) = self.groups[row.group].prefix_slot.take() {
@@ -246,6 +251,10 @@ impl<'a> Scheduler<'a> {
 }
 
 impl Running {
+    fn new(group: usize, index: usize, limit: usize, slot: u32) -> Self {
+        Self { group, index, limit, pages: Vec::new(), slot, sequence: Sequence::default(), checked: 0, stopped: false }
+    }
+
     fn has_ended(&self) -> bool {
         self.stopped || self.sequence.sampled_tokens() >= self.limit
     }
@@ -258,7 +267,8 @@ impl Running {
     /// Without drafts, a burst fills its page.
     fn steps(&self, may_draft: bool) -> usize {
         let sampled = self.sequence.tokens.len();
-        (self.limit - sampled).min(if may_draft { MOST_ROW_STEPS } else { PAGE_TOKENS - sampled % PAGE_TOKENS })
+        let in_one_burst = if may_draft { MOST_ROW_STEPS } else { PAGE_TOKENS - sampled % PAGE_TOKENS };
+        in_one_burst.min(self.limit - sampled)
     }
 
     /// With the group's `finished` answers, it may draft.
@@ -268,24 +278,21 @@ impl Running {
         sampling: Sampling,
         finished: Option<&'a [&'a [u32]]>,
     ) -> Row<'a> {
-        let (prefix, sampled) = (group.prefix(), self.sequence.sampled_tokens());
+        let sampled = self.sequence.sampled_tokens();
+        let script = group.request.scripts.map(|scripts| &scripts[self.index]);
         Row {
             cache: KvCache {
                 prefix: group.cached_prefix(),
                 // The prompt's last token, and all of the sequence but its newest.
                 own: Paged { tokens: self.sequence.tokens.len(), pages: &self.pages, slot: self.slot },
             },
-            token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[prefix.len()]),
+            token: *self.sequence.tokens.last().unwrap_or(&group.request.prompt[group.prefix().len()]),
             steps: self.steps(finished.is_some()),
             sampling,
             seed: group.request.seeds[self.index],
             sampled,
             text: finished.map(|finished| Text { prompt: group.request.prompt, own: &self.sequence.tokens, finished }),
-            forced: group
-                .request
-                .scripts
-                .and_then(|scripts| scripts[self.index].tokens.get(sampled..))
-                .unwrap_or_default(),
+            forced: script.and_then(|script| script.tokens.get(sampled..)).unwrap_or_default(),
         }
     }
 }

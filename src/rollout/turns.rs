@@ -52,9 +52,9 @@ impl SampledTurn {
 struct Running {
     /// Its context grows by each sampled token.
     turn: Turn,
-    /// One for each of those.
+    /// One for each sampled token.
     logprobs: Vec<f32>,
-    /// So many of those complete no stop string.
+    /// So many sampled tokens are known to complete no stop string.
     checked: usize,
     stopped: bool,
 }
@@ -69,7 +69,7 @@ pub struct TurnScheduler<'a> {
     turns: BTreeMap<usize, Running>,
     /// The turns that ran in the last burst, and did not end in it.
     pub unfinished_rows: usize,
-    /// That burst had no rows left for some turns.
+    /// The last burst had no rows left for some turns.
     pub was_full: bool,
     pub sampled_tokens: usize,
     pub decoding: Decoding,
@@ -131,15 +131,19 @@ impl<'a> TurnScheduler<'a> {
     fn choose_rows(&mut self) -> Result<(Vec<usize>, Vec<Rc<Prefix>>)> {
         let (mut owners, mut new_prefixes) = (Vec::new(), Vec::new());
         for (&owner, running) in self.turns.iter().take(self.capacity.batch) {
-            let (prefix, cacheable) = (running.prefix(), running.cacheable().len());
+            let prefix = running.prefix();
+            let cacheable = running.cacheable().len();
             let tokens = cacheable + running.steps();
             let is_cached = self.caches.cached_tokens(owner) == Some(cacheable);
             let headroom = if is_cached { 0 } else { HEADROOM_PAGES * owners.len() };
             while !self.caches.has_room(owner, prefix, tokens, headroom) {
                 self.decoding.queued = true;
-                // Older conversations that are between turns lose their pages only if nothing else could run.
-                let idle_elder = || self.caches.youngest(..owner).filter(|_| owners.is_empty());
-                let Some(victim) = self.caches.youngest(owner + 1..).or_else(idle_elder) else {
+                let mut victim = self.caches.youngest(owner + 1..);
+                if victim.is_none() && owners.is_empty() {
+                    // Older conversations that are between turns lose their pages only if nothing else could run.
+                    victim = self.caches.youngest(..owner);
+                }
+                let Some(victim) = victim else {
                     let pages = self.capacity.pages;
                     ensure!(!owners.is_empty(), "{pages} KV pages cannot hold a sequence of {tokens} tokens");
                     return Ok((owners, new_prefixes));
@@ -198,12 +202,14 @@ impl<'a> TurnScheduler<'a> {
 /// Fills each call, so that a long span is spread over several.
 fn append_in_chunks<'a>(engine: &mut dyn Engine, appends: impl Iterator<Item = Append<'a>>) -> Result<()> {
     let most = engine.capacity().append_tokens;
-    let (mut call, mut room) = (Vec::new(), most);
+    let mut call = Vec::new();
+    let mut room = most;
     for Append { mut cache, mut tokens } in appends {
         while !tokens.is_empty() {
             let (now, later) = tokens.split_at(tokens.len().min(room));
             call.push(Append { cache, tokens: now });
-            (cache, tokens) = (cache.advanced(now.len()), later);
+            cache = cache.advanced(now.len());
+            tokens = later;
             room -= now.len();
             if room == 0 {
                 engine.append(&call)?;
@@ -235,8 +241,10 @@ impl Running {
     }
 
     fn cut_at_stop_string(&mut self, tokenizer: &Tokenizer) -> Result<()> {
-        let strings = StopStrings::new(tokenizer, &self.turn.stop_strings);
-        let Some(strings) = strings.filter(|_| self.checked < self.logprobs.len()) else { return Ok(()) };
+        if self.checked == self.logprobs.len() {
+            return Ok(());
+        }
+        let Some(strings) = StopStrings::new(tokenizer, &self.turn.stop_strings) else { return Ok(()) };
         if let Some(end) = strings.end(self.reply(), self.checked)? {
             self.turn.context.truncate(self.turn.context.len() - self.logprobs.len() + end);
             self.logprobs.truncate(end);
