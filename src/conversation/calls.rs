@@ -142,9 +142,11 @@ fn leading_json<'text, T: Deserialize<'text>>(text: &'text str) -> Result<(T, &'
 
 /// One call, or a list of them.
 fn json_calls(text: &str) -> Parsed<'_> {
-    let (written, rest) = match text.trim_start().starts_with('[') {
-        true => leading_json::<Vec<Written>>(text)?,
-        false => leading_json(text).map(|(call, rest)| (vec![call], rest))?,
+    let (written, rest) = if text.trim_start().starts_with('[') {
+        leading_json::<Vec<Written>>(text)?
+    } else {
+        let (only, rest) = leading_json(text)?;
+        (vec![only], rest)
     };
     let calls = written.into_iter().map(|Written { name, arguments }| call(&name, arguments.as_deref()));
     Ok((calls.collect::<Result<_, _>>()?, rest))

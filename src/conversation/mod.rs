@@ -30,7 +30,7 @@ pub struct Prompt {
     tools: Vec<Value>,
     /// All tokens before the reply.
     pub context: Vec<u32>,
-    /// Those of the first request among them.
+    /// So many of them belong to the first request of its branch.
     pub root_tokens: usize,
     pub open_thought: Option<&'static str>,
 }
@@ -92,20 +92,28 @@ impl Conversation {
     pub fn transcripts(&self) -> Vec<Transcript> {
         let mut is_taken = vec![false; self.turns.len()];
         let leaves = (0..self.turns.len()).filter(|&index| self.is_used(index) && !self.is_continued(index));
-        let transcript = |leaf: usize| {
-            let Exchange { prompt, sampled, .. } = &self.turns[leaf];
-            let (root, given) = prompt.context.split_at(prompt.root_tokens);
-            let mut sequence = Sequence::default();
-            let branch: Vec<_> = std::iter::successors(Some(leaf), |&index| self.turns[index].prompt.parent).collect();
-            let tokens = [given, &sampled.tokens].concat();
-            for index in branch.into_iter().rev().filter(|&index| !std::mem::replace(&mut is_taken[index], true)) {
-                let Exchange { prompt, sampled, .. } = &self.turns[index];
-                sequence.tokens.extend(&tokens[sequence.tokens.len()..prompt.context.len() - root.len()]);
-                sampled.push_to(&mut sequence);
+        leaves.map(|leaf| self.transcript(leaf, &mut is_taken)).collect()
+    }
+
+    /// The branch that ends in `leaf`. Its turns that are not taken yet count as sampled, and are taken afterwards.
+    fn transcript(&self, leaf: usize, is_taken: &mut [bool]) -> Transcript {
+        let Exchange { prompt, sampled, .. } = &self.turns[leaf];
+        let (root, given) = prompt.context.split_at(prompt.root_tokens);
+        let after_root = [given, &sampled.tokens].concat();
+        let leaf_to_root: Vec<_> =
+            std::iter::successors(Some(leaf), |&index| self.turns[index].prompt.parent).collect();
+        let mut sequence = Sequence::default();
+        for index in leaf_to_root.into_iter().rev() {
+            if is_taken[index] {
+                continue;
             }
-            Transcript { prompt: root.to_vec(), sequence }
-        };
-        leaves.map(transcript).collect()
+            is_taken[index] = true;
+            let turn = &self.turns[index];
+            let reply_start = turn.prompt.context.len() - root.len();
+            sequence.tokens.extend(&after_root[sequence.tokens.len()..reply_start]);
+            turn.sampled.push_to(&mut sequence);
+        }
+        Transcript { prompt: root.to_vec(), sequence }
     }
 
     fn is_continued(&self, index: usize) -> bool {

@@ -38,12 +38,16 @@ impl Reader {
     /// The calls' ids follow from `seed`.
     pub fn read(&self, text: &str, seed: u64) -> Reply {
         let (reasoning, answer) = self.split(text);
-        let plain = || Found { content: answer.to_owned(), ..Found::default() };
-        let Found { content, calls, faults } = self.calls.map_or_else(plain, |format| format.find(answer, &self.tools));
-        let content = match content.trim_end() {
-            _ if calls.is_empty() => Some(content),
-            "" => None,
-            trimmed => Some(trimmed.to_owned()),
+        let Found { content, calls, faults } = match self.calls {
+            Some(format) => format.find(answer, &self.tools),
+            None => Found { content: answer.to_owned(), ..Found::default() },
+        };
+        let content = if calls.is_empty() {
+            Some(content)
+        } else if content.trim_end().is_empty() {
+            None
+        } else {
+            Some(content.trim_end().to_owned())
         };
         // Mistral's templates insist on nine characters.
         let id = |index| format!("{:09x}", random::draw(!seed, index) >> 28);
@@ -60,14 +64,18 @@ impl Reader {
         let settle =
             |text: &'text str| text[..text.floor_char_boundary(text.len().saturating_sub(held_back))].trim_end();
         let (reasoning, answer) = self.split(text);
-        let before_calls = &answer[..self.calls.and_then(|format| format.next_call(answer)).unwrap_or(answer.len())];
         let reasoning = reasoning.unwrap_or_default();
-        (if answer.is_empty() { settle(reasoning) } else { reasoning }, settle(before_calls))
+        if answer.is_empty() {
+            return (settle(reasoning), "");
+        }
+        let first_call = self.calls.and_then(|format| format.next_call(answer));
+        (reasoning, settle(&answer[..first_call.unwrap_or(answer.len())]))
     }
 
     /// The think block that the reply starts with, and the rest.
     fn split<'text>(&self, text: &'text str) -> (Option<&'text str>, &'text str) {
-        let text = &text[..self.stop_strings.iter().filter_map(|stop| text.find(stop)).min().unwrap_or(text.len())];
+        let first_stop = self.stop_strings.iter().filter_map(|stop| text.find(stop)).min();
+        let text = &text[..first_stop.unwrap_or(text.len())];
         let opened = THINK_TAGS.iter().find_map(|&(open, close)| Some((text.trim_start().strip_prefix(open)?, close)));
         let Some((thought, close)) = opened.or(self.open_thought.map(|close| (text, close))) else {
             return (None, text);

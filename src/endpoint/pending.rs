@@ -28,7 +28,7 @@ pub struct Pending {
     pub limits_itself: bool,
 }
 
-/// The client has been told.
+/// Why a request was refused. The client has been sent the error already.
 pub enum Refused {
     TooLong,
     Invalid,
@@ -42,7 +42,8 @@ impl Pending {
         sampling: Sampling,
         seed: u64,
     ) -> Result<(Self, Turn), Refused> {
-        let (bytes, max_context) = (request.prompt_bytes(), rules.max_context);
+        let max_context = rules.max_context;
+        let bytes = request.prompt_bytes();
         // Tokenizing megabytes takes seconds and gigabytes, while every other request waits.
         if bytes / Tokenizer::MAX_BYTES_PER_TOKEN > max_context {
             let message = format!("the messages have {bytes} bytes, and agent.max_context is {max_context} tokens");
@@ -50,7 +51,8 @@ impl Pending {
             return Err(Refused::TooLong);
         }
         let calls = request.allows_calls().then_some(rules.dialect.calls);
-        let (messages, tools) = (std::mem::take(&mut request.messages), request.tools.take().unwrap_or_default());
+        let messages = std::mem::take(&mut request.messages);
+        let tools = request.tools.take().unwrap_or_default();
         let prompt = match conversation.prompt(&rules.dialect, messages, tools.clone()) {
             Ok(prompt) => prompt,
             Err(error) => {

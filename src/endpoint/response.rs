@@ -23,8 +23,15 @@ pub struct Responder {
     head: Value,
     pub streams: bool,
     streams_usage: bool,
-    /// The bytes of reasoning and of content that were streamed. `None` before the first chunk.
-    streamed: Option<[usize; 2]>,
+    /// `None` before the first chunk.
+    streamed: Option<Streamed>,
+}
+
+/// The bytes of a reply that have been sent.
+#[derive(Clone, Copy, Default)]
+struct Streamed {
+    reasoning: usize,
+    content: usize,
 }
 
 impl Responder {
@@ -53,22 +60,32 @@ impl Responder {
             self.send_delta(json!({"role": "assistant", "content": ""}));
         }
         let mut streamed = self.streamed.unwrap_or_default();
-        for ((key, text), sent) in [("reasoning_content", reasoning), ("content", content)].iter().zip(&mut streamed) {
-            if let Some(new) = text.get(*sent..).filter(|new| !new.is_empty()) {
-                self.send_delta(json!({ *key: new }));
-                *sent = text.len();
-            }
-        }
+        self.send_new_text("reasoning_content", reasoning, &mut streamed.reasoning);
+        self.send_new_text("content", content, &mut streamed.content);
         self.streamed = Some(streamed);
     }
 
+    fn send_new_text(&self, key: &str, text: &str, sent_bytes: &mut usize) {
+        let new = text.get(*sent_bytes..).unwrap_or_default();
+        if !new.is_empty() {
+            self.send_delta(json!({ key: new }));
+            *sent_bytes = text.len();
+        }
+    }
+
     pub fn finish(mut self, Exchange { prompt, sampled, reply, .. }: &Exchange) {
-        let (message, read, written) = (&reply.message, prompt.context.len(), sampled.tokens.len());
-        let usage = json!({"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written});
-        let reason = match message.tool_calls.len() {
-            _ if sampled.truncated => "length",
-            0 => "stop",
-            _ => "tool_calls",
+        let message = &reply.message;
+        let usage = json!({
+            "prompt_tokens": prompt.context.len(),
+            "completion_tokens": sampled.tokens.len(),
+            "total_tokens": prompt.context.len() + sampled.tokens.len(),
+        });
+        let reason = if sampled.truncated {
+            "length"
+        } else if message.tool_calls.is_empty() {
+            "stop"
+        } else {
+            "tool_calls"
         };
         let mut choice = json!({"index": 0, "finish_reason": reason, "logprobs": null});
         if !reply.faults.is_empty() {

@@ -91,7 +91,9 @@ impl Routes {
 }
 
 async fn read(mut body: Incoming) -> Result<Vec<u8>, ApiError> {
-    let (declared, mut received, mut kept) = (body.size_hint().lower() as usize, 0, Vec::new());
+    let declared = body.size_hint().lower() as usize;
+    let mut received = 0;
+    let mut kept = Vec::new();
     while declared.max(received) <= LARGEST_DRAINED_BODY
         && let Some(frame) = body.frame().await
     {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{Call, Pending, Rules};
 use crate::backend::Engine;
 use crate::conversation::Conversation;
-use crate::rollout::TurnScheduler;
+use crate::rollout::{Turn, TurnScheduler};
 
 /// Until the endpoint is gone. `temperature` and `max_tokens` are for requests that name none.
 pub fn serve(
@@ -21,28 +21,24 @@ pub fn serve(
     let dialect = &rules.dialect;
     let mut scheduler = TurnScheduler::new(engine, dialect.tokenizer, dialect.stop_ids);
     let mut open = BTreeMap::new();
-    let mut owners = 0..;
+    let mut next_owner = 0;
     loop {
-        let awaited = if scheduler.is_idle() {
+        let mut arrived = Vec::new();
+        if scheduler.is_idle() {
             let Ok(call) = calls.recv() else { return Ok(()) };
-            Some(call)
-        } else {
-            None
-        };
-        for (mut call, owner) in awaited.into_iter().chain(calls.try_iter()).zip(&mut owners) {
-            call.request.default_to_max_tokens(max_tokens);
-            let seed = call.request.seed.map_or_else(rand::random, |seed| seed as u64);
-            match call.request.sampling(temperature) {
-                Err(error) => call.responder.refuse(error),
-                Ok(sampling) => {
-                    if let Ok((pending, turn)) = Pending::start(call, &Conversation::default(), rules, sampling, seed) {
-                        scheduler.submit(owner, turn);
-                        open.insert(owner, pending);
-                    }
-                }
+            arrived.push(call);
+        }
+        arrived.extend(calls.try_iter());
+        for call in arrived {
+            if let Some((pending, turn)) = start(call, rules, temperature, max_tokens) {
+                scheduler.submit(next_owner, turn);
+                open.insert(next_owner, pending);
+                next_owner += 1;
             }
         }
-        open.extract_if(.., |_, pending| pending.has_hung_up()).for_each(|(owner, _)| scheduler.forget(owner));
+        for (owner, _) in open.extract_if(.., |_, pending| pending.has_hung_up()) {
+            scheduler.forget(owner);
+        }
         if scheduler.is_idle() {
             continue;
         }
@@ -50,6 +46,21 @@ pub fn serve(
             scheduler.forget(owner);
             open.remove(&owner).expect("each turn has its request").finish(dialect, sampled)?;
         }
-        open.iter_mut().try_for_each(|(&owner, pending)| pending.show(dialect, scheduler.reply(owner)))?;
+        for (&owner, pending) in &mut open {
+            pending.show(dialect, scheduler.reply(owner))?;
+        }
+    }
+}
+
+/// `None` if the request was refused.
+fn start(mut call: Call, rules: &Rules<'_>, temperature: f32, max_tokens: usize) -> Option<(Pending, Turn)> {
+    call.request.default_to_max_tokens(max_tokens);
+    let seed = call.request.seed.map_or_else(rand::random, |seed| seed as u64);
+    match call.request.sampling(temperature) {
+        Ok(sampling) => Pending::start(call, &Conversation::default(), rules, sampling, seed).ok(),
+        Err(error) => {
+            call.responder.refuse(error);
+            None
+        }
     }
 }
