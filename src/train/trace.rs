@@ -31,50 +31,59 @@ struct TracedGroup {
 }
 
 impl TracedGroup {
+    const LONGEST_PROMPT: usize = 1 << 20;
+
+    fn check(&self, answers: usize, max_response_tokens: usize, vocab: usize) -> Result<(), String> {
+        if self.response_tokens.len() != answers || self.rewards.len() != answers {
+            return Err(format!("`response_tokens` and `rewards` must each list {answers} answers"));
+        }
+        if !(1..=Self::LONGEST_PROMPT).contains(&self.prompt_tokens) {
+            return Err(format!("`prompt_tokens` must be from 1 to {}", Self::LONGEST_PROMPT));
+        }
+        if self.response_tokens.iter().any(|length| !(1..=max_response_tokens).contains(length)) {
+            return Err("`response_tokens` must be from 1 to `max_response_tokens`".into());
+        }
+        if let Some(ids) = &self.prompt_ids
+            && ids.len() != self.prompt_tokens
+        {
+            return Err("`prompt_ids` must have `prompt_tokens` ids".into());
+        }
+        if let Some(responses) = &self.response_ids
+            && responses.iter().map(Vec::len).collect::<Vec<_>>() != self.response_tokens
+        {
+            return Err("`response_ids` must have the lengths in `response_tokens`".into());
+        }
+        let texts = self.prompt_ids.iter().chain(self.response_ids.iter().flatten());
+        if let Some(id) = texts.flatten().find(|&&id| id as usize >= vocab) {
+            return Err(format!("the id {id} lies past the model's vocabulary of {vocab}"));
+        }
+        Ok(())
+    }
+
     fn scripts(&self) -> Vec<Script> {
-        let tokens = |index: usize| self.response_ids.as_ref().map_or(Vec::new(), |ids| ids[index].clone());
-        self.response_tokens
-            .iter()
-            .enumerate()
-            .map(|(index, &length)| Script { length, tokens: tokens(index) })
-            .collect()
+        let script = |(index, &length): (usize, &usize)| {
+            let tokens = self.response_ids.as_ref().map_or(Vec::new(), |ids| ids[index].clone());
+            Script { length, tokens }
+        };
+        self.response_tokens.iter().enumerate().map(script).collect()
     }
 }
 
 impl Trace {
-    const LONGEST_PROMPT: usize = 1 << 20;
-
     pub fn read(path: &Path, vocab: usize) -> Result<Self> {
-        let refuse = |cause: &dyn std::fmt::Display| bad_input!("the trace {}: {cause}", path.display());
-        let trace: Self = serde_json::from_str(&read_text(path)?).map_err(|cause| refuse(&cause))?;
-        let answers = trace.groups.first().ok_or_else(|| refuse(&"`groups` is empty"))?.response_tokens.len();
-        for (number, group) in (1..).zip(&trace.groups) {
-            let fault = if group.response_tokens.len() != answers || group.rewards.len() != answers {
-                format!("`response_tokens` and `rewards` must each list {answers} answers")
-            } else if !(1..=Self::LONGEST_PROMPT).contains(&group.prompt_tokens) {
-                format!("`prompt_tokens` must be from 1 to {}", Self::LONGEST_PROMPT)
-            } else if group.response_tokens.iter().any(|length| !(1..=trace.max_response_tokens).contains(length)) {
-                "`response_tokens` must be from 1 to `max_response_tokens`".into()
-            } else if group.prompt_ids.as_ref().is_some_and(|ids| ids.len() != group.prompt_tokens) {
-                "`prompt_ids` must have `prompt_tokens` ids".into()
-            } else if (group.response_ids.as_ref())
-                .is_some_and(|ids| ids.iter().map(Vec::len).ne(group.response_tokens.clone()))
-            {
-                "`response_ids` must have the lengths in `response_tokens`".into()
-            } else if let Some(id) = group
-                .prompt_ids
-                .iter()
-                .chain(group.response_ids.iter().flatten())
-                .flatten()
-                .find(|&&id| id as usize >= vocab)
-            {
-                format!("the id {id} lies past the model's vocabulary of {vocab}")
-            } else {
-                continue;
-            };
-            return Err(refuse(&format_args!("in group {number}, {fault}")));
-        }
+        let refuse = |cause: String| bad_input!("the trace {}: {cause}", path.display());
+        let trace: Self = serde_json::from_str(&read_text(path)?).map_err(|cause| refuse(cause.to_string()))?;
+        trace.check(vocab).map_err(refuse)?;
         Ok(trace)
+    }
+
+    fn check(&self, vocab: usize) -> Result<(), String> {
+        let answers = self.groups.first().ok_or("`groups` is empty")?.response_tokens.len();
+        for (number, group) in (1..).zip(&self.groups) {
+            let checked = group.check(answers, self.max_response_tokens, vocab);
+            checked.map_err(|fault| format!("in group {number}, {fault}"))?;
+        }
+        Ok(())
     }
 
     /// The recipe keys that the trace decides.
@@ -120,8 +129,8 @@ impl Task for Replay {
             seeds: draw.seeds.clone(),
             scripts: Some(&self.scripts[draw.problem]),
         };
-        let (max_tokens, sampling) = (self.trace.max_response_tokens, self.sampling);
-        let options = Options { max_tokens, sampling, stop_ids: &[], stop_text: None };
+        let max_tokens = self.trace.max_response_tokens;
+        let options = Options { max_tokens, sampling: self.sampling, stop_ids: &[], stop_text: None };
         rollout::generate(engine, &draws.iter().map(request).collect::<Vec<_>>(), &options, watch)
     }
 
