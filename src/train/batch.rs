@@ -22,8 +22,8 @@ impl Sample {
         Self { answer, text, scores: Vec::new(), reward: None, advantage: 0.0 }
     }
 
-    /// With one reward, of this value.
-    pub fn worth(answer: Answer, reward: f64) -> Self {
+    /// Scored by a single reward.
+    pub fn with_reward(answer: Answer, reward: f64) -> Self {
         Self { scores: vec![reward.into()], reward: Some(reward), ..Self::new(answer, String::new()) }
     }
 
@@ -121,7 +121,7 @@ pub mod tests {
     /// Answer `n` has `n + 1` tokens.
     pub fn group(rewards: &[f64]) -> Group {
         let sample = |(index, &reward): (usize, &f64)| {
-            Sample::worth(Answer { sequence: Sequence::of(&vec![7; index + 1]), ..Answer::default() }, reward)
+            Sample::with_reward(Answer { sequence: Sequence::of(&vec![7; index + 1]), ..Answer::default() }, reward)
         };
         Group {
             problem: 0,

@@ -40,8 +40,7 @@ fn draw_prompts(task: &dyn Task, recipe: &Recipe, count: usize, state: &mut Stat
     state.prompts_drawn = positions.end;
     let draw = |position| {
         let group_seed = random::draw(Stream::Answers.seed(recipe.seed), position);
-        let seeds = (0..recipe.rollout.answers as u64).map(|answer| random::draw(group_seed, answer));
-        Draw { problem: task.problem_at(position), seeds: seeds.collect() }
+        Draw::new(task.problem_at(position), group_seed, recipe.rollout.answers)
     };
     positions.map(draw).collect()
 }

@@ -111,8 +111,7 @@ pub fn evaluate(engine: &mut dyn Engine, mut set: ProblemSet<'_>, watch: &mut Wa
 fn draws(recipe: &Recipe, problems: usize) -> Vec<Draw> {
     let draw = |problem| {
         let group_seed = random::draw(Stream::Evaluation.seed(recipe.seed), problem as u64);
-        let seeds = (0..recipe.eval.answers as u64).map(|answer| random::draw(group_seed, answer));
-        Draw { problem, seeds: seeds.collect() }
+        Draw::new(problem, group_seed, recipe.eval.answers)
     };
     (0..problems).map(draw).collect()
 }

@@ -112,7 +112,9 @@ impl Learning<'_> {
             if update.was_applied() {
                 state.updates += 1;
                 state.skipped_in_a_row = 0;
-                state.loss_scale = scale.map_or(state.loss_scale, LossScale::after_success);
+                if let Some(scale) = scale {
+                    state.loss_scale = scale.after_success();
+                }
                 let step = self.adam_step(&update, state.updates, factor);
                 self.monitor.time(Stage::Optimizer, || learner.apply_gradient(step))?;
                 return Ok(update);
@@ -139,7 +141,8 @@ impl Learning<'_> {
         prepared: &Prepared<'_>,
         loss_scale: f64,
     ) -> Result<Totals> {
-        let (monitor, mut loss) = (self.monitor, Loss::new(self.recipe));
+        let monitor = self.monitor;
+        let mut loss = Loss::new(self.recipe);
         let tokens = prepared.micro_batches.iter().map(|(batch, _)| batch.packed.targets.len()).sum();
         monitor.observer.begin("update");
         for (batch, earlier) in &prepared.micro_batches {

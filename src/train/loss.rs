@@ -69,7 +69,8 @@ impl<'a> Loss<'a> {
     }
 
     fn add_policy_gradient(&mut self, weighted: &Weighted<'_>, logprobs: LogProbs<'_>, d_logprobs: &mut Vec<f64>) {
-        let (settings, length) = (&self.recipe.loss, weighted.advantages.len());
+        let settings = &self.recipe.loss;
+        let length = weighted.advantages.len();
         let teacher_weight = self.recipe.teacher.as_ref().map_or(0.0, |teacher| teacher.weight);
         let gap = |token: usize| f64::from(logprobs.old[token] - weighted.sequence.logprobs[token]);
         // Truncated importance sampling, for the engine's policy being not quite the learner's.
@@ -87,7 +88,8 @@ impl<'a> Loss<'a> {
             let objective = self.objective(log_ratio.exp(), advantage - teacher_weight * teacher_kl, logprob);
             // Schulman's k3 estimator of the KL divergence, `exp(drift) - 1 - drift`.
             let drift = logprobs.reference.map_or(0.0, |reference| f64::from(reference[token]) - logprob);
-            let (kl, d_kl) = (drift.exp_m1() - drift, -drift.exp_m1());
+            let kl = drift.exp_m1() - drift;
+            let d_kl = -drift.exp_m1();
             d_logprobs.push((-importance * objective.gradient + settings.kl * d_kl) / weighted.divisor);
             self.totals.loss += (-importance * objective.value + settings.kl * kl) / weighted.divisor;
             self.totals.kl += kl;
@@ -104,11 +106,12 @@ impl<'a> Loss<'a> {
             let gradient = ratio.clamp(0.0, high) * advantage;
             return Objective { value: gradient * logprob, gradient, clipped: ratio > high };
         }
-        let (free, bounded) = (ratio * advantage, ratio.clamp(low, high) * advantage);
-        if bounded < free {
-            Objective { value: bounded, gradient: 0.0, clipped: true }
+        let unclipped = ratio * advantage;
+        let clipped = ratio.clamp(low, high) * advantage;
+        if clipped < unclipped {
+            Objective { value: clipped, gradient: 0.0, clipped: true }
         } else {
-            Objective { value: free, gradient: free, clipped: false }
+            Objective { value: unclipped, gradient: unclipped, clipped: false }
         }
     }
 }

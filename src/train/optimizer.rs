@@ -45,18 +45,18 @@ impl LossScale {
     }
 
     pub fn after_success(self) -> Self {
-        match self.updates_since_change + 1 {
-            Self::GROWTH_INTERVAL.. => {
-                Self { exponent: (self.exponent + 1).min(Self::LARGEST_EXPONENT), updates_since_change: 0 }
-            }
-            updates_since_change => Self { updates_since_change, ..self },
+        let updates_since_change = self.updates_since_change + 1;
+        if updates_since_change < Self::GROWTH_INTERVAL {
+            return Self { updates_since_change, ..self };
         }
+        Self { exponent: (self.exponent + 1).min(Self::LARGEST_EXPONENT), updates_since_change: 0 }
     }
 }
 
 /// As in `peft`: `A` is uniform within `1 / sqrt(columns)` and `B` stays 0, so the model starts unchanged.
 pub fn start_adapter(backend: &mut dyn Backend, layout: &Layout, seed: u64) -> Result<()> {
     let seed = Stream::Adapter.seed(seed);
+    // The layout lists each matrix's `A`, and then its `B`.
     for factor in layout.tensors.iter().step_by(2) {
         let bound = (factor.shape[1] as f32).sqrt().recip();
         let value = |index: usize| bound * (2.0 * random::unit(random::draw(seed, index as u64)) - 1.0);

@@ -40,12 +40,16 @@ fn split<'a>(shared: &'a WeightedPrompt<'a>, limit: usize) -> Vec<Piece<'a>> {
     let mut pieces: Vec<Piece<'a>> = Vec::new();
     for weighted in &shared.sequences {
         let rows = weighted.sequence.scored_len();
-        let index = pieces.iter().position(|piece| piece.rows + rows <= limit).unwrap_or_else(|| {
-            pieces.push(Piece { prompt: shared.prompt, sequences: Vec::new(), rows: shared.prompt.len() - 1 });
-            pieces.len() - 1
-        });
-        pieces[index].sequences.push(weighted);
-        pieces[index].rows += rows;
+        match pieces.iter_mut().find(|piece| piece.rows + rows <= limit) {
+            Some(piece) => {
+                piece.sequences.push(weighted);
+                piece.rows += rows;
+            }
+            None => {
+                let prefix_rows = shared.prompt.len() - 1;
+                pieces.push(Piece { prompt: shared.prompt, sequences: vec![weighted], rows: prefix_rows + rows });
+            }
+        }
     }
     pieces
 }

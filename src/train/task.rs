@@ -10,7 +10,7 @@ use crate::agent::{self, Agent};
 use crate::backend::{Engine, Sampling};
 use crate::data::{self, Problem};
 use crate::model::Model;
-use crate::random::Stream;
+use crate::random::{self, Stream};
 use crate::recipe::Recipe;
 use crate::reward::{Attempt, Attempts, Rewards};
 use crate::rollout::{self, Answer, Finished, Options, Request, Rollout, StopStrings};
@@ -19,6 +19,13 @@ use crate::rollout::{self, Answer, Finished, Options, Request, Rollout, StopStri
 pub struct Draw {
     pub problem: usize,
     pub seeds: Vec<u64>,
+}
+
+impl Draw {
+    /// Each answer's seed follows from its group's.
+    pub fn new(problem: usize, group_seed: u64, answers: usize) -> Self {
+        Self { problem, seeds: (0..answers as u64).map(|answer| random::draw(group_seed, answer)).collect() }
+    }
 }
 
 pub type Watch<'a> = dyn FnMut(rollout::Progress) -> Result<()> + 'a;
@@ -63,18 +70,6 @@ impl Task for ProblemSet<'_> {
     }
 
     fn roll_out(&mut self, engine: &mut dyn Engine, draws: &[Draw], watch: &mut Watch<'_>) -> Result<Rollout> {
-        let request = |draw: &Draw| Request {
-            prompt: &self.problems[draw.problem].prompt_ids,
-            seeds: draw.seeds.clone(),
-            scripts: None,
-        };
-        let options = Options {
-            max_tokens: self.max_tokens,
-            sampling: self.sampling,
-            stop_ids: &self.model.stop_ids,
-            stop_text: StopStrings::new(&self.model.tokenizer, &self.recipe.rollout.stop),
-        };
-        let requests: Vec<_> = draws.iter().map(request).collect();
         let mut start_scoring = |Finished { request, answers }: &Finished| {
             if !self.rewards.can_start_early() {
                 return Ok(());
@@ -87,9 +82,21 @@ impl Task for ProblemSet<'_> {
         if let Some(agent) = &mut self.agent {
             let tasks =
                 draws.iter().map(|draw| agent::Task { problem: &self.problems[draw.problem], seeds: &draw.seeds });
-            let rules = agent.rules(self.model, self.recipe, options.max_tokens)?;
-            return agent.play(engine, &tasks.collect::<Vec<_>>(), &rules, options.sampling, watch, &mut start_scoring);
+            let rules = agent.rules(self.model, self.recipe, self.max_tokens)?;
+            return agent.play(engine, &tasks.collect::<Vec<_>>(), &rules, self.sampling, watch, &mut start_scoring);
         }
+        let request = |draw: &Draw| Request {
+            prompt: &self.problems[draw.problem].prompt_ids,
+            seeds: draw.seeds.clone(),
+            scripts: None,
+        };
+        let options = Options {
+            max_tokens: self.max_tokens,
+            sampling: self.sampling,
+            stop_ids: &self.model.stop_ids,
+            stop_text: StopStrings::new(&self.model.tokenizer, &self.recipe.rollout.stop),
+        };
+        let requests: Vec<_> = draws.iter().map(request).collect();
         rollout::generate_each(engine, &requests, &options, watch, &mut start_scoring)
     }
 
@@ -100,8 +107,9 @@ impl Task for ProblemSet<'_> {
                 let text = completion(model, &answer.sequence.tokens)?;
                 Ok(Sample::new(answer, text))
             });
-            let (source, prompt) = (problems[draw.problem].source.clone(), problems[draw.problem].prompt_ids.clone());
-            Ok(Group { problem: draw.problem, source, prompt, samples: samples.collect::<Result<_>>()? })
+            let Problem { source, prompt_ids, .. } = &problems[draw.problem];
+            let samples = samples.collect::<Result<_>>()?;
+            Ok(Group { problem: draw.problem, source: source.clone(), prompt: prompt_ids.clone(), samples })
         };
         let mut groups: Vec<Group> = draws.par_iter().zip(answers).map(unscored).collect::<Result<_>>()?;
 

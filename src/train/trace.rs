@@ -135,7 +135,7 @@ impl Task for Replay {
     }
 
     fn score(&mut self, draws: &[Draw], answers: Vec<Vec<Answer>>) -> Result<Vec<Group>> {
-        let sample = |(answer, &reward)| Sample::worth(answer, reward);
+        let sample = |(answer, &reward)| Sample::with_reward(answer, reward);
         let group = |(draw, answers): (&Draw, Vec<Answer>)| Group {
             problem: draw.problem,
             source: None,

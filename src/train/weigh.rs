@@ -30,17 +30,18 @@ fn assign_advantages(groups: &mut [Group], scale: Scale) {
 }
 
 fn minibatch<'a>(groups: &'a [Group], recipe: &Recipe) -> Minibatch<'a> {
-    let (settings, max_tokens) = (&recipe.loss, recipe.rollout.max_tokens);
+    let settings = &recipe.loss;
     let samples = || groups.iter().flat_map(|group| &group.samples);
     let counts = |sample: &&Sample| sample.reward.is_some() && !(settings.mask_truncated && sample.answer.truncated);
     let has_gradient = |sample: &&Sample| sample.advantage != 0.0 || settings.kl > 0.0 || recipe.teacher.is_some();
-    let (answers, tokens) = (samples().count(), samples().filter(counts).map(Sample::tokens).sum());
+    let answers = samples().count();
+    let tokens = samples().filter(counts).map(Sample::tokens).sum();
 
     let weighted = |sample: &Sample, sequence: &'a Sequence| {
         let divisor = match settings.kind {
             LossKind::Dapo | LossKind::Cispo => tokens,
             LossKind::Grpo | LossKind::Gspo => answers * sample.tokens(),
-            LossKind::DrGrpo => answers * max_tokens,
+            LossKind::DrGrpo => answers * recipe.rollout.max_tokens,
         };
         Weighted { sequence, advantages: vec![sample.advantage; sequence.sampled_tokens()], divisor: divisor as f64 }
     };
