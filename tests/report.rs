@@ -69,6 +69,11 @@ fn each_fault_gets_its_own_advice() {
         ("", json!({"turns": 8, "truncated": 0.6}), "`agent.max_turns`"),
         ("", json!({"tool_errors": 0.5}), "50.0% of tool calls fail"),
         ("", json!({"episodes_failed": 64}), "25.0% of episodes fail"),
+        (
+            "rollout.refill = 2",
+            json!({"episodes_failed": 384, "tokens_generated": 76_800, "response_tokens": 100}),
+            "50.0% of episodes fail",
+        ),
         ("", json!({"agent_wait_s": 0.5}), "`agent.workers`"),
         ("", json!({"updates_skipped": 1}), "no finite gradient"),
         ("", json!({"reward_time_s": 0.5}), "in parallel"),

@@ -150,8 +150,17 @@ fn tool_errors(run: &History) -> Option<Advice> {
 
 fn failed_episodes(run: &History) -> Option<Advice> {
     let rollout = &run.recipe.as_ref()?.rollout;
-    let share = lately(run, "episodes_failed")? / (rollout.prompts * rollout.answers) as f64;
-    (share > NOTABLE_SHARE).then_some(())?;
+    // `rollout.refill` plays more than one batch. No metric counts them all, but their tokens are logged as both a sum
+    // and a mean.
+    let played = |line: &Line| match (line.get("tokens_generated"), line.get("response_tokens")) {
+        (Some(sum), Some(mean)) if mean > 0.0 => (sum / mean).round(),
+        _ => (rollout.prompts * rollout.answers) as f64,
+    };
+    let played_a_step = mean(&run.late().iter().map(played).collect::<Vec<_>>())?;
+    let share = lately(run, "episodes_failed")? / played_a_step;
+    if share <= NOTABLE_SHARE {
+        return None;
+    }
     advise(
         format!("{} of episodes fail, and teach nothing.", percent(share)),
         "Mend what the agent raises, or raise `agent.timeout_s`.",
