@@ -77,6 +77,7 @@ fn each_fault_gets_its_own_advice() {
         ("", json!({"agent_wait_s": 0.5}), "`agent.workers`"),
         ("", json!({"updates_skipped": 1}), "no finite gradient"),
         ("", json!({"reward_time_s": 0.5}), "in parallel"),
+        ("reward = [{kind = 'python', function = 'r.py:f'}]", json!({"reward_time_s": 0.5}), "`reward.workers`"),
         ("", json!({"eval_time_s": 2.0}), "`eval.every`"),
         ("", json!({"checkpoint_time_s": 2.0}), "`checkpoint.every`"),
     ];

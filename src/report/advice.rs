@@ -215,7 +215,7 @@ fn costly_share(run: &History, key: &str) -> Option<String> {
 fn slow_reward(run: &History) -> Option<Advice> {
     advise(
         format!("Rewards take {} of the time.", costly_share(run, "reward_time_s")?),
-        "A `command` reward may reply in any order, so it can score answers in parallel.",
+        "Raise `reward.workers`, so that a `python` or `command` reward scores answers in parallel.",
     )
 }
 
