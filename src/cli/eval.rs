@@ -102,6 +102,8 @@ impl Eval {
             Err(bad_input!("{shown} is not a run folder: give another model as in --recipe RECIPE --model {shown}"))
         } else if self.step.is_some() {
             Err(bad_input!("--step needs a run, and {shown} is not a run folder"))
+        } else if self.base.is_some() {
+            Err(bad_input!("--base needs a run, and {shown} is not a run folder"))
         } else {
             Ok(None)
         }
