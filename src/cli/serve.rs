@@ -39,7 +39,8 @@ impl Serve {
     pub fn run(self) -> Result<()> {
         let folder = RunFolder::at(Path::new(&self.model));
         let source = if folder.holds_run() { Source::File(folder.recipe()) } else { Source::Defaults };
-        let mut recipe = self.overrides.apply_to(&source)?;
+        console::note(format!("Using {source}"));
+        let mut recipe = source.load_to_serve(&self.overrides.set)?;
         let trained = folder.holds_run().then(|| Trained::open(folder, None)).transpose()?;
         trained.iter().for_each(|trained| console::note(format!("Serving step {}", trained.step)));
 

@@ -54,6 +54,25 @@ impl Source {
     }
 
     pub fn load_on(&self, baseline: &mut Baseline, assignments: &[String]) -> Result<Recipe> {
+        self.load_adjusted(baseline, assignments, |_| {})
+    }
+
+    /// Without the settings that shape only training and rule out `[agent]`, whose `max_context` a server needs.
+    pub fn load_to_serve(&self, assignments: &[String]) -> Result<Recipe> {
+        self.load_adjusted(&mut Baseline::default(), assignments, |recipe| {
+            recipe.sft = None;
+            recipe.data.prefill = None;
+            recipe.data.chat = true;
+        })
+    }
+
+    /// `adjust` comes before validation.
+    fn load_adjusted(
+        &self,
+        baseline: &mut Baseline,
+        assignments: &[String],
+        adjust: fn(&mut Recipe),
+    ) -> Result<Recipe> {
         let here = std::env::current_dir().context("cannot find the working directory")?;
         let folder = match self {
             Self::File(file) => path::absolute(file)?.parent().map_or_else(|| here.clone(), Path::to_path_buf),
@@ -72,6 +91,7 @@ impl Source {
             let mut recipe = baseline.complete(table)?;
             let runs_a_command = recipe.agent.is_some() || recipe.reward.iter().any(|reward| reward.runs_elsewhere());
             recipe.reward_folder = recipe.reward_folder.or(runs_a_command.then_some(folder));
+            adjust(&mut recipe);
             recipe.validate()?;
             Ok(recipe)
         };

@@ -141,6 +141,20 @@ fn bad_requests_get_errors_in_openais_shape_and_the_server_goes_on() {
 }
 
 #[test]
+fn a_run_whose_recipe_rules_out_agents_is_served_with_a_context_limit() {
+    let project = Project::new(&crate::TinyModel::qwen2());
+    for (run, settings) in [
+        ("warm-start", &["sft.batch=2", "sft.completion_field=question"][..]),
+        ("prefill", &["data.prefill=bab"]),
+        ("no-chat", &["data.chat=false"]),
+    ] {
+        project.train(run, &[&["steps=1", "rollout.max_tokens=4"], settings].concat()).succeeds();
+        let (status, body) = Server::start(&project, run).ask(CHAT, &request(&json!({"max_tokens": 1})));
+        assert_eq!(status, 200, "{run}: {body}");
+    }
+}
+
+#[test]
 fn a_run_is_served_to_a_thousand_clients_at_once() {
     rlimit::increase_nofile_limit(4096).unwrap();
     let project = Project::new(&crate::TinyModel::qwen2());
