@@ -95,6 +95,20 @@ pub trait WeightSource {
     }
 }
 
+impl WeightSource for &dyn WeightSource {
+    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
+        (**self).tensor(spec)
+    }
+
+    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
+        (**self).blocks(spec)
+    }
+
+    fn stored_formats(&self) -> Option<Formats> {
+        (**self).stored_formats()
+    }
+}
+
 /// Seeded bf16 weights, for benchmarks and tests: matrices around 0 and vectors around what changes little.
 pub struct RandomWeights {
     pub seed: u64,

@@ -5,17 +5,15 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 
-use super::checkpoint::{Checkpoint, Tensors};
+use super::checkpoint::Checkpoint;
 use super::folder::RunFolder;
+use super::merged::Merged;
 use super::record::Record;
 use super::store::Store;
 use super::superseded::Superseded;
-use crate::backend::{Lora, StatePart};
+use crate::backend::StatePart;
 use crate::error::bad_input;
-use crate::model::{
-    Blocks, Config, Formats, Layout, Model, Overlay, Role, Rounded, Stored, StoredType, TensorSpec, WeightSource,
-    merge_lora,
-};
+use crate::model::{Config, Formats, Layout, Model, Overlay, Rounded, Stored, StoredType, TensorSpec, WeightSource};
 use crate::open::Request;
 use crate::recipe::Recipe;
 use crate::{console, hub};
@@ -56,32 +54,8 @@ pub struct Trained {
 impl Trained {
     /// By default the newest sound weights. It changes nothing in the folder, so the run may be under way.
     pub fn open(folder: RunFolder, which: Option<Which>) -> Result<Self> {
-        let (store, shown) = (Store(&folder), folder.path.display());
         let latest = Record::read(&folder)?;
-        let model_step = latest.whole_model_step(&folder);
-        let wanted = match which {
-            None => None,
-            Some(Which::Step(step)) => Some(step),
-            Some(Which::Best) => Some(store.best()?.ok_or_else(|| {
-                bad_input!("{shown} has no evaluated checkpoint, so none is best: that needs `data.eval`")
-            })?),
-        };
-        let checkpoint = match wanted {
-            None => store.newest_sound()?.filter(|checkpoint| Some(checkpoint.state.step) >= model_step),
-            Some(step) => store.path(step).exists().then(|| store.open(step)).transpose()?,
-        };
-        let step = match (&checkpoint, model_step, wanted) {
-            (Some(checkpoint), ..) => checkpoint.state.step,
-            (None, Some(step), _) if wanted.is_none_or(|wanted| wanted == step) => {
-                let model = folder.model();
-                console::note(format!("Step {step} has no checkpoint, so its weights come from {}", model.display()));
-                step
-            }
-            (None, _, Some(step)) => {
-                return Err(bad_input!("{shown} has no checkpoint of step {step}; it has {:?}", store.steps()?));
-            }
-            (None, _, None) => return Err(bad_input!("{shown} has no checkpoint, and no finished model")),
-        };
+        let (step, checkpoint) = find_step(&folder, which, latest.whole_model_step(&folder))?;
         let record_folder = Superseded(&folder).describing(step)?;
         let record = Record::read(&record_folder)?;
         let recipe = record.recipe(&record_folder)?;
@@ -106,9 +80,12 @@ impl Trained {
     pub fn into_model(self, depth: usize) -> Result<Model> {
         let mut model = self.open_model_at(depth)?;
         self.check_starting_weights(&model)?;
-        if let Some(checkpoint) = self.checkpoint.as_ref().filter(|_| self.needs_starting_weights(&model.config)) {
-            let (hash, config) = (checkpoint.hash(StatePart::Weights), model.config.clone());
-            model.add_overlay(Box::new(OverItsBase { trained: self, config, hash }));
+        if let Some(checkpoint) = &self.checkpoint
+            && self.needs_starting_weights(&model.config)
+        {
+            let hash = checkpoint.hash(StatePart::Weights);
+            let config = model.config.clone();
+            model.add_overlay(Box::new(CheckpointOverlay { trained: self, config, hash }));
         }
         Ok(model)
     }
@@ -195,8 +172,11 @@ impl Trained {
 
     /// The formats that a LoRA run held its starting weights in, unless they were 16-bit.
     pub(super) fn quantized_base(&self, base: &dyn WeightSource, config: &Config) -> Option<Formats> {
-        let asked = || self.recipe.quantized_base().map(|base| Formats::new(base, config));
-        self.recipe.lora.and(base.stored_formats().or_else(asked))
+        if self.recipe.lora.is_some() {
+            base.stored_formats().or_else(|| Some(Formats::new(self.recipe.quantized_base()?, config)))
+        } else {
+            None
+        }
     }
 
     fn weights_over<'a>(&'a self, base: &'a dyn WeightSource, config: &Config) -> Result<Box<dyn WeightSource + 'a>> {
@@ -213,56 +193,45 @@ impl Trained {
     }
 }
 
-struct OverItsBase {
+/// The step that `which` means, and its checkpoint unless only `model/`, which is of `model_step`, has that step.
+fn find_step(folder: &RunFolder, which: Option<Which>, model_step: Option<u64>) -> Result<(u64, Option<Checkpoint>)> {
+    let store = Store(folder);
+    let shown = folder.path.display();
+    let step = match which {
+        Some(Which::Step(step)) => step,
+        Some(Which::Best) => store.best()?.ok_or_else(|| {
+            bad_input!("{shown} has no evaluated checkpoint, so none is best: that needs `data.eval`")
+        })?,
+        None => match store.newest_sound()? {
+            Some(newest) if Some(newest.state.step) >= model_step => return Ok((newest.state.step, Some(newest))),
+            _ => model_step.ok_or_else(|| bad_input!("{shown} has no checkpoint, and no finished model"))?,
+        },
+    };
+    // A damaged checkpoint is an error only if it was asked for.
+    if which.is_some() && store.path(step).exists() {
+        let checkpoint = store.open(step)?;
+        return Ok((checkpoint.state.step, Some(checkpoint)));
+    }
+    if model_step != Some(step) {
+        return Err(bad_input!("{shown} has no checkpoint of step {step}; it has {:?}", store.steps()?));
+    }
+    console::note(format!("Step {step} has no checkpoint, so its weights come from {}", folder.model().display()));
+    Ok((step, None))
+}
+
+/// A checkpoint's weights, laid over those of the run's starting model.
+struct CheckpointOverlay {
     trained: Trained,
     config: Config,
     hash: u64,
 }
 
-impl Overlay for OverItsBase {
+impl Overlay for CheckpointOverlay {
     fn tensor(&self, base: &dyn WeightSource, spec: &TensorSpec) -> Result<Stored<'_>> {
         self.trained.weights_over(base, &self.config)?.tensor(spec).map(Stored::into_owned)
     }
 
     fn hash(&self) -> u64 {
         self.hash
-    }
-}
-
-impl WeightSource for &dyn WeightSource {
-    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        (**self).tensor(spec)
-    }
-
-    fn blocks(&self, spec: &TensorSpec) -> Result<Option<Blocks<'_>>> {
-        (**self).blocks(spec)
-    }
-
-    fn stored_formats(&self) -> Option<Formats> {
-        (**self).stored_formats()
-    }
-}
-
-struct Merged<'a> {
-    base: Rounded<'a>,
-    /// The type that training held the base's projections in.
-    base_type: StoredType,
-    factors: Tensors<'a>,
-    lora: Lora,
-}
-
-impl WeightSource for Merged<'_> {
-    fn tensor(&self, spec: &TensorSpec) -> Result<Stored<'_>> {
-        let stored = self.base.tensor(spec)?;
-        if spec.role != Role::Projection {
-            return Ok(stored);
-        }
-        let factor = |letter: char| {
-            let name = spec.name.replace(".weight", &format!(".lora_{letter}.weight"));
-            self.factors.tensor(&TensorSpec { name, ..spec.clone() }).map(|factor| factor.to_f32())
-        };
-        let mut values = stored.converted(self.base_type, spec.offset).to_f32();
-        merge_lora(&mut values, &factor('A')?, &factor('B')?, self.lora.rank, self.lora.scale());
-        Ok(Stored::of_f32(&values))
     }
 }
