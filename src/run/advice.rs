@@ -29,8 +29,11 @@ pub struct Advisor {
     steps: Vec<Sampled>,
 }
 
+/// Whether a warning that `applies` has yet to be given. It then counts as `told`.
 fn first_time(applies: bool, told: &mut bool) -> bool {
-    applies && !std::mem::replace(told, true)
+    let is_new = applies && !*told;
+    *told |= applies;
+    is_new
 }
 
 impl Advisor {

@@ -96,7 +96,6 @@ impl Checkpoint {
     /// The outer error is a fault that says nothing against the checkpoint, such as a missing permission.
     pub fn open(path: &Path) -> Result<Result<Self, Damage>> {
         let damaged = |what: String| Ok(Err(Damage(what)));
-        let mut files = Vec::new();
         let manifest = match fs::read(path.join(MANIFEST)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return damaged(format!("{MANIFEST} is missing")),
             read => read.with_context(|| format!("cannot read {}", path.join(MANIFEST).display()))?,
@@ -112,10 +111,11 @@ impl Checkpoint {
             return damaged(format!("{MANIFEST} cannot be parsed"));
         };
         let holds = |name: &str, bytes: &[u8]| checksums.get(name) == Some(&checksum(bytes));
-        let Some(state) = State::deserialize(&state).ok().filter(|_| holds("state", state.to_string().as_bytes()))
-        else {
-            return damaged(format!("{MANIFEST} fails its checksum"));
+        let state = match State::deserialize(&state) {
+            Ok(parsed) if holds("state", state.to_string().as_bytes()) => parsed,
+            _ => return damaged(format!("{MANIFEST} fails its checksum")),
         };
+        let mut files = Vec::new();
         for name in PARTS.map(file_name) {
             match map(&path.join(name)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => return damaged(format!("{name} is missing")),

@@ -82,13 +82,12 @@ impl Collapse {
                 != Some(Trend::Rising)
             && is - was < LITTLE_GAIN * (1.0 - was)
             && is < SOLVED;
-        let step = before.last()?.step;
-        (tokens[1] < RECOVERED * tokens[0] && (has_fallen || has_stalled)).then_some(Self {
-            step,
-            tokens,
-            reward,
-            has_fallen,
-        })
+        let is_still_short = tokens[1] < RECOVERED * tokens[0];
+        if is_still_short && (has_fallen || has_stalled) {
+            Some(Self { step: before.last()?.step, tokens, reward, has_fallen })
+        } else {
+            None
+        }
     }
 }
 

@@ -25,7 +25,8 @@ impl Conditions {
         const ENGINE: [&str; 3] = ["rollout.stop", "rollout.weights", "rollout.kv"];
         const AGENT: [&str; 6] = ["tools", "environment", "function", "command", "max_turns", "max_context"];
         const REWARD: [&str; 4] = ["kind", "pattern", "soft_limit", "command"];
-        let (mut settings, reward) = (recipe.eval_sampling(), accuracy_reward(recipe, reward_names)?);
+        let mut settings = recipe.eval_sampling();
+        let reward = accuracy_reward(recipe, reward_names)?;
         if reward > 0 {
             settings.insert("reward".into(), reward_names[reward].clone().into());
         }

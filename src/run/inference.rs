@@ -25,19 +25,20 @@ pub fn load_engine(
             (None, _) => setup,
         }
     };
-    let (setup, plan) = (setup_of(recipe), fit::plan_aloud(device, recipe, setup_of)?);
+    let setup = setup_of(recipe);
+    let plan = fit::plan_aloud(device, recipe, setup_of)?;
     // Quantizing could hide a NaN from the engine.
     let load = |weights: &dyn WeightSource| device.load(&setup, plan, &Finite { weights, dtype: StoredType::F32 });
     let Some(trained) = trained else { return load(model) };
     let merged = trained.weights(model)?;
-    match trained.checkpoint.as_ref().filter(|_| setup.unmerged_lora().is_some()) {
-        None => load(&*merged),
-        Some(checkpoint) => {
-            let mut backend = load(model)?;
-            checkpoint.restore(&mut *backend, &setup.trained_layout())?;
-            Ok(backend)
-        }
+    if let Some(checkpoint) = &trained.checkpoint
+        && setup.unmerged_lora().is_some()
+    {
+        let mut backend = load(model)?;
+        checkpoint.restore(&mut *backend, &setup.trained_layout())?;
+        return Ok(backend);
     }
+    load(&*merged)
 }
 
 impl Trained {
@@ -46,12 +47,12 @@ impl Trained {
     fn inference_setup(&self, setup: Setup, asked: Quantization, model: &Model) -> Setup {
         let is_as_trained =
             self.checkpoint.is_some() && [Quantization::NATIVE, self.recipe.rollout.weights].contains(&asked);
-        match self.quantized_base(model, &model.config).filter(|_| is_as_trained) {
-            Some(formats) => {
+        match self.quantized_base(model, &model.config) {
+            Some(formats) if is_as_trained => {
                 let training = Some(Training { lora: self.recipe.lora(), ..Training::default() });
                 Setup { training, teacher: None, ..setup }.with_frozen_weights(formats)
             }
-            None => Setup { weights: Formats::new(asked, &model.config), ..setup },
+            _ => Setup { weights: Formats::new(asked, &model.config), ..setup },
         }
     }
 }

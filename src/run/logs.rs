@@ -72,25 +72,27 @@ impl Logs {
 
     /// The step's first `count` answers or, for -1, all of them with what is needed to replay the step.
     pub fn write_samples(&mut self, step: u64, batch: &Batch, inputs: &Inputs<'_>, count: i64) -> Result<()> {
-        let (problems, names) = (inputs.train_problems(), inputs.rewards.names());
+        let names = inputs.rewards.names();
+        let keeps_all = count < 0;
         let lines = batch.all_groups().enumerate().flat_map(|(index, group)| {
+            let problem = &inputs.train_problems()[group.problem];
             group.samples.iter().map(move |sample| SampleLine {
                 step,
                 group: index,
-                row: problems[group.problem].number,
-                prompt: sample.prompt(&problems[group.problem]),
-                prefill: &problems[group.problem].prefill,
+                row: problem.number,
+                prompt: sample.prompt(problem),
+                prefill: &problem.prefill,
                 completion: &sample.text,
-                answer: problems[group.problem].answer.as_deref(),
-                accepted: &problems[group.problem].accepted,
+                answer: problem.answer.as_deref(),
+                accepted: &problem.accepted,
                 reward: sample.reward,
-                rewards: names.iter().cloned().zip(sample.scores.iter().map(|score| score.value.into())).collect(),
+                rewards: sample.rewards_by_name(names),
                 extra: sample.scores.iter().flat_map(|score| score.extra.clone()).collect(),
                 advantage: sample.advantage,
                 truncated: sample.answer.truncated,
                 replaced: index >= batch.groups.len(),
-                episode: sample.answer.episode.as_deref().map(|episode| episode.to_log(count < 0)),
-                tokens: (count < 0 && sample.answer.episode.is_none()).then_some(Tokens {
+                episode: sample.answer.episode.as_deref().map(|episode| episode.to_log(keeps_all)),
+                tokens: (keeps_all && sample.answer.episode.is_none()).then_some(Tokens {
                     prompt_ids: &group.prompt,
                     completion_ids: &sample.answer.sequence.tokens,
                     logprobs: &sample.answer.sequence.logprobs,

@@ -43,7 +43,9 @@ impl Origin {
     /// `recipe` with each name from the hub held to its recorded commit, unless it is another name than `as_run` had.
     pub fn pin(&self, recipe: &Recipe, as_run: &Recipe) -> Recipe {
         let pin = |name: &mut String, name_as_run: &str, commit: &Option<String>| {
-            if let Some(commit) = commit.as_ref().filter(|_| name == name_as_run) {
+            if let Some(commit) = commit
+                && name == name_as_run
+            {
                 *name = hub::at_commit(name, commit);
             }
         };

@@ -47,18 +47,25 @@ impl Saver {
     pub fn snapshot(&mut self, backend: &mut dyn Backend, state: State) -> Result<Snapshot> {
         self.wait()?;
         self.lock.check()?;
-        let (workspace, held) = (Store(&self.lock.folder).workspace(), self.buffers.len());
-        let (written_now, written_later) = PARTS.split_at(PARTS.len() - held);
-        let copied = fs::create_dir_all(&workspace).map_err(Into::into).and_then(|()| {
-            for &part in written_now {
-                backend.read_state(part, &mut self.buffers[0])?;
-                self.lock.check()?;
-                write_part(&workspace, part, &self.layout, &self.buffers[0])?;
-            }
-            written_later.iter().zip(&mut self.buffers).try_for_each(|(&part, into)| backend.read_state(part, into))
-        });
+        let copied = self.copy_state(backend);
         clean_up_if_failed(copied, &self.lock, state)?;
         Ok(Snapshot(state))
+    }
+
+    /// The last parts stay in the buffers. Those that have no buffer of their own are written at once.
+    fn copy_state(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        let workspace = Store(&self.lock.folder).workspace();
+        fs::create_dir_all(&workspace)?;
+        let (written_now, written_later) = PARTS.split_at(PARTS.len() - self.buffers.len());
+        for &part in written_now {
+            backend.read_state(part, &mut self.buffers[0])?;
+            self.lock.check()?;
+            write_part(&workspace, part, &self.layout, &self.buffers[0])?;
+        }
+        for (&part, buffer) in written_later.iter().zip(&mut self.buffers) {
+            backend.read_state(part, buffer)?;
+        }
+        Ok(())
     }
 
     /// Writes the snapshot in the background, after syncing `logs`. Older checkpoints go only once it is whole.
@@ -113,7 +120,8 @@ fn clean_up_if_failed(outcome: Result<()>, lock: &Lock, state: State) -> Result<
 
 /// Refuses a run whose checkpoints and final model would fill the disk, given that `done` steps are behind it.
 pub fn check_disk(folder: &RunFolder, recipe: &Recipe, trained: &Layout, model: &Layout, done: u64) -> Result<()> {
-    let (settings, present) = (recipe.checkpoint, Store(folder).steps()?.len() as u64);
+    let settings = recipe.checkpoint;
+    let present = Store(folder).steps()?.len() as u64;
     let saves = recipe.steps.div_ceil(settings.every).saturating_sub(done / settings.every);
     // The one being written stands beside the newest and the best.
     let most = (settings.keep as u64).saturating_add(1 + u64::from(recipe.data.has_eval()));

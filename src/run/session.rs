@@ -17,7 +17,7 @@ use crate::progress::Progress;
 use crate::train::{Batch, Evaluation, Metrics, Observer, RewardFailed, Trainer, evaluate, timed};
 
 const MOST_SKIPPED_UPDATES: u32 = 3;
-/// No later update can show that the weights are still sound.
+/// Fewer at the last step, where no later update can show that the weights are still sound.
 const MOST_SKIPPED_AT_THE_END: u32 = 2;
 const DIVERGED: &str =
     "so the run stops with its checkpoints intact. Try a lower `optimizer.lr`, with --resume --allow-changes";
@@ -53,7 +53,8 @@ impl Session<'_, '_> {
             Ok(()) => {}
         }
         // A scheduler signals the reward's process too, and then the signal is the cause.
-        self.trainer.interrupt.check().and(Err(error))
+        self.trainer.interrupt.check()?;
+        Err(error)
     }
 
     fn train(&mut self) -> Result<()> {
@@ -81,7 +82,8 @@ impl Session<'_, '_> {
         let (batch, mut metrics) = self.train_and_log_samples()?;
         let state = self.trainer.state;
         let is_last = state.step == recipe.steps;
-        let diverged = state.skipped_in_a_row >= if is_last { MOST_SKIPPED_AT_THE_END } else { MOST_SKIPPED_UPDATES };
+        let most_skipped = if is_last { MOST_SKIPPED_AT_THE_END } else { MOST_SKIPPED_UPDATES };
+        let diverged = state.skipped_in_a_row >= most_skipped;
 
         // The step is whole, so it is logged even if its evaluation is cut short.
         let evaluated = if diverged { Ok(None) } else { self.evaluate_if_due() };
@@ -97,8 +99,7 @@ impl Session<'_, '_> {
         }
         self.logs.write_metrics(&metrics)?;
         if let Some(snapshot) = snapshot? {
-            self.saver.commit(snapshot, self.logs.files()?);
-            self.saved_step = state.step;
+            self.commit(snapshot)?;
         }
 
         self.progress.finish_step(&metrics);
@@ -137,6 +138,13 @@ impl Session<'_, '_> {
             state.step
         );
         self.saver.snapshot(backend, state)
+    }
+
+    /// Starts writing the current step's snapshot.
+    fn commit(&mut self, snapshot: Snapshot) -> Result<()> {
+        self.saver.commit(snapshot, self.logs.files()?);
+        self.saved_step = self.trainer.state.step;
+        Ok(())
     }
 
     fn is_due(&self, every: u64) -> bool {
@@ -193,8 +201,7 @@ impl Session<'_, '_> {
         if state.step > self.saved_step {
             self.progress.note(format!("Saving step {}; another SIGINT or SIGTERM exits at once", state.step));
             let snapshot = self.snapshot()?;
-            self.saver.commit(snapshot, self.logs.files()?);
-            self.saved_step = state.step;
+            self.commit(snapshot)?;
         }
         self.saver.wait()
     }

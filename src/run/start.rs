@@ -76,15 +76,7 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
     let mut record = new_record(recipe, origin, &inputs.model, &*device, plan, build, &launch.baseline)?;
     if let Some(earlier) = earlier {
         earlier.give_notices(&record, recipe);
-        record.has_saved = true;
-        // Steps after this checkpoint are trained again, and may come out differently.
-        record.model_step = earlier.record.model_step.filter(|&model_step| model_step <= step);
-        record.model_files.clone_from(&earlier.record.model_files);
-        lock.check()?;
-        Superseded(folder).cut_after(step)?;
-        if has_changes || record.on_gpu != earlier.record.on_gpu {
-            Superseded(folder).add(&earlier.record, &earlier.recipe, step)?;
-        }
+        carry_over(&lock, &earlier, &mut record, has_changes)?;
     }
     launch.interrupt.defer();
     inputs.rewards.stop_on(&launch.interrupt);
@@ -117,6 +109,22 @@ pub fn train(recipe: &Recipe, device: Option<Box<dyn Device>>, launch: &Launch) 
         complete_model(&lock, step, &record.origin, &pinned)?;
     }
     console::result(summary.describe(folder)?)
+}
+
+/// Gives this launch's `record` what the run has written so far, and keeps the earlier one if this supersedes it.
+fn carry_over(lock: &Lock, earlier: &Earlier, record: &mut Record, has_changes: bool) -> Result<()> {
+    let step = earlier.step();
+    record.has_saved = true;
+    // Steps after this checkpoint are trained again, and may come out differently.
+    record.model_step = earlier.record.model_step.filter(|&model_step| model_step <= step);
+    record.model_files.clone_from(&earlier.record.model_files);
+    lock.check()?;
+    let superseded = Superseded(&lock.folder);
+    superseded.cut_after(step)?;
+    if has_changes || record.on_gpu != earlier.record.on_gpu {
+        superseded.add(&earlier.record, &earlier.recipe, step)?;
+    }
+    Ok(())
 }
 
 /// Makes `model/` that of `step`, which another launch trained. `origin` and `pinned` are this launch's.
@@ -159,7 +167,9 @@ fn load_trainer<'r>(
         ..inputs.setup_for(recipe)
     })?;
     let mut backend = device.load(&setup, plan, &inputs.model)?;
-    inputs.teacher_model().map_or(Ok(()), |teacher| backend.load_teacher(teacher))?;
+    if let Some(teacher) = inputs.teacher_model() {
+        backend.load_teacher(teacher)?;
+    }
     match earlier {
         Some(earlier) => earlier.checkpoint.restore(&mut *backend, &layout)?,
         None if recipe.lora.is_some() => start_adapter(&mut *backend, &layout, recipe.seed)?,

@@ -1,5 +1,7 @@
 //! What a step collected: its scored answers.
 
+use serde_json::{Map, Value};
+
 use crate::agent::Episode;
 use crate::data::Problem;
 use crate::reward::Score;
@@ -30,6 +32,11 @@ impl Sample {
     /// As the model saw it.
     pub fn prompt<'a>(&'a self, problem: &'a Problem) -> &'a str {
         self.answer.episode.as_ref().and_then(|episode| episode.prompt.as_deref()).unwrap_or(&problem.prompt)
+    }
+
+    /// Each reward's unweighted value, or null where it abstained.
+    pub fn rewards_by_name(&self, names: &[String]) -> Map<String, Value> {
+        names.iter().cloned().zip(self.scores.iter().map(|score| score.value.into())).collect()
     }
 
     /// The tokens that the model sampled.

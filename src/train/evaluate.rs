@@ -73,7 +73,7 @@ impl Graded {
             completion: sample.text.clone(),
             answer: problem.answer.clone(),
             reward: sample.scores[reward].value,
-            rewards: names.iter().cloned().zip(sample.scores.iter().map(|score| score.value.into())).collect(),
+            rewards: sample.rewards_by_name(names),
             truncated: sample.answer.truncated,
             messages: sample.answer.episode.as_ref().map_or_else(Vec::new, |episode| episode.messages.clone()),
         }
