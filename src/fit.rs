@@ -33,8 +33,13 @@ pub fn plan(
     };
     let fits = |changes: &[String]| recipe.with(changes).is_ok_and(|changed| planner(&setup_of(&changed)).is_ok());
     let mut cures = search(&knobs(recipe, &setup), fits);
-    let higher_limit = refusal.sufficient_limit.map(|bytes| (bytes as f64 / f64::from(1 << 30) * 10.0).ceil() / 10.0);
-    cures.extend(higher_limit.map(|gib| vec![format!("memory.gib={gib}")]).filter(|changes| fits(changes)));
+    if let Some(bytes) = refusal.sufficient_limit {
+        let gib = (bytes as f64 / f64::from(1 << 30) * 10.0).ceil() / 10.0;
+        let higher_limit = vec![format!("memory.gib={gib}")];
+        if fits(&higher_limit) {
+            cures.push(higher_limit);
+        }
+    }
     if cures.is_empty() {
         return Err(bad_input!(
             "{refusal}. No smaller setting was found to fit: choose a smaller model, or lower `data.max_prompt_tokens`"
@@ -48,7 +53,10 @@ pub fn plan(
 type Knob = Vec<String>;
 
 fn knob<T: ToString>(applies: bool, key: &str, values: impl IntoIterator<Item = T>) -> Knob {
-    values.into_iter().filter(|_| applies).map(|value| format!("{key}={}", value.to_string())).collect()
+    if !applies {
+        return Knob::new();
+    }
+    values.into_iter().map(|value| format!("{key}={}", value.to_string())).collect()
 }
 
 /// From those that change no result to those that change the task. One that saves nothing is never advised.
@@ -56,7 +64,8 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
     let halves = |from: usize| successors(Some(from / 2), |&half| (half > 0).then_some(half / 2));
     let longest = setup.workload.longest_prompt + setup.workload.max_tokens;
     let token_counts = |asked: Option<usize>| halves(asked.unwrap_or(0)).take_while(|&tokens| tokens >= longest + 32);
-    let (memory, trains) = (recipe.memory, setup.training.is_some());
+    let memory = recipe.memory;
+    let trains = setup.training.is_some();
     // A resumed run may change only its `[memory]` and `[eval]`.
     let is_new = setup.earlier_plan.is_none();
     let answer_lengths = |from| halves(from).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
@@ -90,12 +99,16 @@ fn search(knobs: &[Knob], fits: impl Fn(&[String]) -> bool) -> Vec<Vec<String>> 
     let listed = |chosen: &[Option<&String>]| chosen.iter().flatten().map(|&change| change.clone()).collect::<Vec<_>>();
     // Knobs are turned all the way until it fits, and then back as far as they go, the most drastic first.
     let mut chosen = vec![None; knobs.len()];
-    let fitting = (0..knobs.len()).find(|&index| {
-        chosen[index] = knobs[index].last();
-        fits(&listed(&chosen))
-    });
-    let Some(last_turned) = fitting else { return Vec::new() };
-    for index in (0..=last_turned).rev() {
+    let mut turned = 0;
+    loop {
+        let Some(knob) = knobs.get(turned) else { return Vec::new() };
+        chosen[turned] = knob.last();
+        turned += 1;
+        if fits(&listed(&chosen)) {
+            break;
+        }
+    }
+    for index in (0..turned).rev() {
         for setting in [None].into_iter().chain(knobs[index].iter().map(Some)) {
             chosen[index] = setting;
             if fits(&listed(&chosen)) {

@@ -80,8 +80,10 @@ impl<'r> Inputs<'r> {
             None => Request { tokenizer: recipe.model.tokenizer.as_deref(), ..request }.open(&recipe.model.name)?,
         };
 
-        let teacher = recipe.teacher.as_ref().filter(|_| splits == Splits::Both);
-        let teacher = teacher.map(|settings| Teacher::open(settings, &model, request)).transpose()?;
+        let teacher = match &recipe.teacher {
+            Some(settings) if splits == Splits::Both => Some(Teacher::open(settings, &model, request)?),
+            _ => None,
+        };
 
         let agent = recipe.agent.as_ref().map(|settings| Agent::start(settings, recipe, &model)).transpose()?;
         if agent.as_ref().is_some_and(|agent| agent.abilities.has_reward) {
@@ -90,16 +92,7 @@ impl<'r> Inputs<'r> {
         accuracy_reward(recipe, rewards.names())?;
 
         let (train, eval) = load_data(recipe, &model, splits, row_rules)?;
-        let mut warnings = Vec::new();
-        for warning in train.iter().chain(&eval).flat_map(|dataset| &dataset.warnings) {
-            if !warnings.contains(warning) {
-                warnings.push(warning.clone());
-            }
-        }
-        if !needs(recipe).own_prompt {
-            warnings.extend(data::overlap_warning(problems(&train, None), problems(&eval, recipe.eval.problems)));
-        }
-        warnings.iter().for_each(console::warn);
+        data_warnings(recipe, &train, &eval).iter().for_each(console::warn);
         rewards.find_columns(train.iter().chain(&eval).flat_map(|dataset| &dataset.problems))?;
         let mut inputs = Self { recipe, model, revision, teacher, train, eval, row_rules, rewards, agent };
         inputs.try_rewards(MADE_UP_ANSWER)?;
@@ -108,11 +101,13 @@ impl<'r> Inputs<'r> {
 
     /// A warm start scores only its evaluations.
     pub fn first_scored_problem(&self) -> Option<&Problem> {
-        let scored = self.train.iter().filter(|_| self.recipe.sft.is_none()).chain(&self.eval);
-        scored.flat_map(|dataset| &dataset.problems).next()
+        match &self.train {
+            Some(train) if self.recipe.sft.is_none() => train.problems.first(),
+            _ => self.eval.as_ref()?.problems.first(),
+        }
     }
 
-    /// Each reward's score of this answer to that problem.
+    /// Each reward's score of this answer to the `first_scored_problem`.
     pub fn try_rewards(&mut self, completion: &str) -> Result<Vec<Score>> {
         let Some(problem) = self.first_scored_problem().cloned() else { return Ok(Vec::new()) };
         if self.train.is_none() || self.recipe.sft.is_some() {
@@ -123,14 +118,15 @@ impl<'r> Inputs<'r> {
         // A function may count on whole groups.
         let has_function = self.recipe.reward.iter().any(|reward| reward.function.is_some());
         let answers = vec![answer; if has_function { self.recipe.rollout.answers } else { 1 }];
-        Ok(self.rewards.score(vec![Attempts { problem, answers }])?.swap_remove(0).swap_remove(0))
+        let mut group = self.rewards.score(vec![Attempts { problem, answers }])?.swap_remove(0);
+        Ok(group.swap_remove(0))
     }
 
     pub fn train_problems(&self) -> &[Problem] {
         problems(&self.train, None)
     }
 
-    pub fn longest_prompt(&self) -> usize {
+    fn longest_prompt(&self) -> usize {
         let all = self.train.iter().chain(&self.eval).flat_map(|dataset| &dataset.problems);
         all.map(|problem| problem.prompt_ids.len()).max().unwrap_or(1)
     }
@@ -142,7 +138,9 @@ impl<'r> Inputs<'r> {
     /// For a recipe that names the same models and data.
     pub fn setup_for(&self, recipe: &Recipe) -> Setup {
         let mut setup = recipe.setup(&self.model.config, self.longest_prompt());
-        if let Some(formats) = recipe.lora.and(self.model.stored_formats()) {
+        if recipe.lora.is_some()
+            && let Some(formats) = self.model.stored_formats()
+        {
             setup = setup.with_frozen_weights(formats);
         }
         let teacher = self.teacher.as_ref().zip(recipe.teacher.as_ref());
@@ -163,15 +161,7 @@ impl<'r> Inputs<'r> {
     pub fn warnings(&self) -> Vec<String> {
         let (rollout, config) = (&self.recipe.rollout, &self.model.config);
         let mut warnings = self.recipe.warnings();
-        let table = if self.recipe.eval_max_tokens() > rollout.max_tokens { "eval" } else { "rollout" };
-        let longest = self.longest_prompt() + rollout.max_tokens.max(self.recipe.eval_max_tokens());
-        let (longest, what) = match &self.recipe.agent {
-            Some(agent) => (agent.max_context, "`agent.max_context` is".to_owned()),
-            None => (longest, format!("the longest prompt and `{table}.max_tokens` come to")),
-        };
-        if let Some(limit) = config.max_positions.filter(|&limit| longest > limit) {
-            warnings.push(format!("{what} {longest} tokens; the model was made for {limit}"));
-        }
+        warnings.extend(self.length_warning());
         if self.model.stored_formats().is_some() && self.recipe.lora.is_some() {
             if self.recipe.engine_format() != Quantization::NATIVE {
                 warnings.push(
@@ -189,6 +179,21 @@ impl<'r> Inputs<'r> {
             ));
         }
         warnings
+    }
+
+    /// If a sequence may grow longer than the model was made for.
+    fn length_warning(&self) -> Option<String> {
+        let limit = self.model.config.max_positions?;
+        let (longest, what) = match &self.recipe.agent {
+            Some(agent) => (agent.max_context, "`agent.max_context` is".to_owned()),
+            None => {
+                let (in_rollout, in_eval) = (self.recipe.rollout.max_tokens, self.recipe.eval_max_tokens());
+                let table = if in_eval > in_rollout { "eval" } else { "rollout" };
+                let what = format!("the longest prompt and `{table}.max_tokens` come to");
+                (self.longest_prompt() + in_rollout.max(in_eval), what)
+            }
+        };
+        (longest > limit).then(|| format!("{what} {longest} tokens; the model was made for {limit}"))
     }
 
     pub fn problem_set(&mut self, split: Split) -> ProblemSet<'_> {
@@ -226,6 +231,20 @@ fn load_data(
         row_rules,
     };
     loader.load(splits == Splits::Both)
+}
+
+/// Each once, since both sets often earn the same.
+fn data_warnings(recipe: &Recipe, train: &Option<Dataset>, eval: &Option<Dataset>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for warning in train.iter().chain(eval).flat_map(|dataset| &dataset.warnings) {
+        if !warnings.contains(warning) {
+            warnings.push(warning.clone());
+        }
+    }
+    if !needs(recipe).own_prompt {
+        warnings.extend(data::overlap_warning(problems(train, None), problems(eval, recipe.eval.problems)));
+    }
+    warnings
 }
 
 fn problems(dataset: &Option<Dataset>, limit: Option<usize>) -> &[Problem] {

@@ -8,7 +8,7 @@ use clap::Args;
 use serde_json::{Map, Value};
 
 use super::Overrides;
-use crate::backend::{Setup, TeacherSetup};
+use crate::backend::{Device, Setup, TeacherSetup};
 use crate::error::bad_input;
 use crate::interrupt::Interrupt;
 use crate::model::{Config, Formats, RandomWeights};
@@ -53,7 +53,8 @@ impl Bench {
             let workload = recipe.setup(&config, trace.longest_prompt()).workload;
             Setup { teacher, workload, ..changed.setup(&config, workload.longest_prompt) }
         };
-        let (setup, plan) = (setup_of(recipe), fit::plan_aloud(&*device, recipe, setup_of)?);
+        let setup = setup_of(recipe);
+        let plan = fit::plan_aloud(&*device, recipe, setup_of)?;
         let weights = RandomWeights { seed: recipe.seed, deviation: 0.02 };
         let mut backend = device.load(&setup, plan, &weights)?;
         if recipe.teacher.is_some() {
@@ -67,20 +68,15 @@ impl Bench {
         let mut task = trace.replay(recipe, config.vocab);
         console::note(format!("Launch to first rollout: {:.2} s", launched.elapsed().as_secs_f64()));
 
-        let (progress, mut steps) = (Progress::new(0, recipe.steps), Vec::new());
+        let progress = Progress::new(0, recipe.steps);
+        let mut steps = Vec::new();
         for _ in 0..recipe.steps {
             let (_, metrics) = trainer.step(&mut task, &progress)?;
             progress.finish_step(&metrics);
             steps.push(serde_json::to_value(metrics)?);
         }
         drop(progress);
-        let measured = &steps[usize::from(steps.len() > 1)..];
-        let mut line = Map::from_iter([("gpu".into(), device.is_gpu().then(|| device.name()).into())]);
-        let keys = measured[0].as_object().into_iter().flat_map(Map::keys);
-        line.extend(
-            keys.filter(|&key| key != "step" && key != "timestamp").map(|key| (key.clone(), median(measured, key))),
-        );
-        console::result(Value::Object(line))
+        console::result(summary(&*device, &steps))
     }
 
     fn recipe(&self, trace: &Trace) -> Result<Recipe> {
@@ -100,6 +96,19 @@ impl Bench {
         }
         Ok(recipe)
     }
+}
+
+/// The card's name, and each metric's median over the `steps` after the first, which warms up.
+fn summary(device: &dyn Device, steps: &[Value]) -> Value {
+    let measured = if steps.len() > 1 { &steps[1..] } else { steps };
+    let mut line = Map::new();
+    line.insert("gpu".into(), device.is_gpu().then(|| device.name()).into());
+    for key in measured[0].as_object().expect("metrics are an object").keys() {
+        if key != "step" && key != "timestamp" {
+            line.insert(key.clone(), median(measured, key));
+        }
+    }
+    line.into()
 }
 
 /// A value that is missing from any step stays missing, so that a gradient that was not finite shows.

@@ -29,38 +29,43 @@ impl BenchKernels {
         let cuda = Cuda::find(0)?.context("there is no NVIDIA GPU to time")?;
         let batches: Vec<usize> = self.batches.into_iter().map(usize::from).collect();
         let bench = KernelBench::new(&cuda, &config)?;
-        console::result(format!(
-            "{}\n\nproducts weights  batch       ms     GB/s  cuBLASLt ms  speed-up",
-            cuda.name()
-        ))?;
-        for format in [Format::Native].into_iter().chain(Format::QUANTIZED) {
-            for timing in bench.products(format, &batches)? {
-                let (ms, library_ms) = (1e3 * timing.seconds, 1e3 * timing.library_seconds);
-                let (what, rate) = (timing.what, timing.bytes as f64 / timing.seconds / 1e9);
-                let (format, batch, ratio) = (format.to_string(), timing.batch, library_ms / ms);
-                console::result(format!(
-                    "{what:8} {format:7} {batch:6} {ms:8.3} {rate:8.0} {library_ms:12.3} {ratio:9.2}"
-                ))?;
-            }
+        console::result(cuda.name())?;
+        time_products(&bench, &batches)?;
+        time_attention(&bench, &batches)?;
+        if let Some(spec) = config.delta_net() {
+            time_delta_net(&bench, spec, &batches)?;
         }
-        console::result(
-            "\ndecode attention, one layer, 96 prompt and 512 answer tokens\nkv      batch       us     GB/s",
-        )?;
-        for (name, kv) in [("native", KvFormat::Native), ("int8", KvFormat::Int8)] {
-            for (batch, (seconds, bytes)) in batches.iter().zip(bench.decode_attention(kv, &batches)?) {
-                console::result(format!(
-                    "{name:6} {batch:6} {:8.1} {:8.0}",
-                    1e6 * seconds,
-                    bytes as f64 / seconds / 1e9
-                ))?;
-            }
-        }
-        let [forward, backward] = bench.attention(32, 704)?.map(|seconds| 1e3 * seconds);
-        console::result(format!(
-            "\ncausal attention, 32 x 704 tokens: forward {forward:.3} ms, backward {backward:.3} ms"
-        ))?;
-        config.delta_net().map_or(Ok(()), |spec| time_delta_net(&bench, spec, &batches))
+        Ok(())
     }
+}
+
+fn time_products(bench: &KernelBench, batches: &[usize]) -> Result<()> {
+    console::result("\nproducts weights  batch       ms     GB/s  cuBLASLt ms  speed-up")?;
+    for format in [Format::Native].into_iter().chain(Format::QUANTIZED) {
+        let weights = format.to_string();
+        for timing in bench.products(format, batches)? {
+            let (ms, library_ms) = (1e3 * timing.seconds, 1e3 * timing.library_seconds);
+            let rate = timing.bytes as f64 / timing.seconds / 1e9;
+            let speed_up = library_ms / ms;
+            console::result(format!(
+                "{:8} {weights:7} {:6} {ms:8.3} {rate:8.0} {library_ms:12.3} {speed_up:9.2}",
+                timing.what, timing.batch
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+fn time_attention(bench: &KernelBench, batches: &[usize]) -> Result<()> {
+    console::result("\ndecode attention, one layer, 96 prompt and 512 answer tokens\nkv      batch       us     GB/s")?;
+    for (name, kv) in [("native", KvFormat::Native), ("int8", KvFormat::Int8)] {
+        for (batch, (seconds, bytes)) in batches.iter().zip(bench.decode_attention(kv, batches)?) {
+            let rate = bytes as f64 / seconds / 1e9;
+            console::result(format!("{name:6} {batch:6} {:8.1} {rate:8.0}", 1e6 * seconds))?;
+        }
+    }
+    let [forward, backward] = bench.attention(32, 704)?.map(|seconds| 1e3 * seconds);
+    console::result(format!("\ncausal attention, 32 x 704 tokens: forward {forward:.3} ms, backward {backward:.3} ms"))
 }
 
 fn time_delta_net(bench: &KernelBench, spec: DeltaNetSpec, batches: &[usize]) -> Result<()> {

@@ -74,8 +74,10 @@ fn show_device(device: &dyn Device) -> Result<()> {
 
 fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup) -> Result<Planned>) -> Result<()> {
     inputs.warnings().iter().for_each(console::warn);
-    let (setup, name) = (inputs.setup(), &recipe.model.name);
-    let (weights, trained) = (Layout::model(&setup.config).elements(), setup.trained_layout().elements());
+    let name = &recipe.model.name;
+    let setup = inputs.setup();
+    let weights = Layout::model(&setup.config).elements();
+    let trained = setup.trained_layout().elements();
     let revision = inputs.revision.as_ref().map_or(String::new(), |revision| format!(" at {revision}"));
     show(format!("Model: {name}{revision}, {:?}, {weights} weights, {trained} trained", setup.config.family))?;
     for (key, dataset) in [("data.train", &inputs.train), ("data.eval", &inputs.eval)] {
@@ -87,7 +89,9 @@ fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup
     }
     if let Some(problem) = inputs.train_problems().first() {
         show(format!("The first prompt, {} tokens:\n{}", problem.prompt_ids.len(), problem.prompt))?;
-        problem.answer.iter().try_for_each(|answer| show(format!("Its answer: {answer}")))?;
+        if let Some(answer) = &problem.answer {
+            show(format!("Its answer: {answer}"))?;
+        }
         for reply in problem.replies() {
             show(format!("It learns the reply:\n{}", inputs.model.tokenizer.decode_with_special_tokens(reply)?))?;
         }
@@ -103,8 +107,10 @@ fn show_recipe(recipe: &Recipe, inputs: &mut Inputs<'_>, planner: impl Fn(&Setup
 fn show_rewards(inputs: &mut Inputs<'_>) -> Result<()> {
     // An agent's own reward takes an episode, and so the model.
     let of_agent = usize::from(inputs.agent.as_ref().is_some_and(|agent| agent.abilities.has_reward));
-    let has_others = inputs.rewards.names().len() > of_agent;
-    let Some(problem) = inputs.first_scored_problem().filter(|_| has_others) else { return Ok(()) };
+    if inputs.rewards.names().len() == of_agent {
+        return Ok(());
+    }
+    let Some(problem) = inputs.first_scored_problem() else { return Ok(()) };
     let reference = problem.references().first().cloned();
     for completion in [MADE_UP_ANSWER.to_owned()].into_iter().chain(reference) {
         let scores = inputs.try_rewards(&completion)?;

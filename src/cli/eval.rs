@@ -55,7 +55,9 @@ pub struct Eval {
 
 impl Eval {
     pub fn run(self, interrupt: &Interrupt) -> Result<()> {
-        self.out.as_deref().map_or(Ok(()), check_out)?;
+        if let Some(file) = &self.out {
+            check_out(file)?;
+        }
         let run = self.run_folder()?;
         let mut recipe = match (&self.recipe, &run) {
             (None, Some(folder)) => self.recipe_of(folder)?,
@@ -74,7 +76,9 @@ impl Eval {
         } else if let Some(name) = &self.model {
             recipe.model.name.clone_from(name);
         }
-        recipe.eval.warning().iter().for_each(console::warn);
+        if let Some(warning) = recipe.eval.warning() {
+            console::warn(warning);
+        }
 
         let (device, inputs) = backend::open_beside(recipe.device, None, || {
             Inputs::load_with(&recipe, Splits::EvalOnly, trained.as_ref().map(Trained::open_model).transpose()?)

@@ -42,7 +42,9 @@ impl Serve {
         console::note(format!("Using {source}"));
         let mut recipe = source.load_to_serve(&self.overrides.set)?;
         let trained = folder.holds_run().then(|| Trained::open(folder, None)).transpose()?;
-        trained.iter().for_each(|trained| console::note(format!("Serving step {}", trained.step)));
+        if let Some(trained) = &trained {
+            console::note(format!("Serving step {}", trained.step));
+        }
 
         // A port that is taken shows before the wait for the model. Early requests wait with it.
         let (sender, calls) = mpsc::channel();

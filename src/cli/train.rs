@@ -42,7 +42,9 @@ pub struct Train {
 
 impl Train {
     pub fn run(self, launched: Instant, interrupt: Interrupt) -> Result<()> {
-        let (mut device, mut reason) = (None, "");
+        // Open only where the choice of the default recipe needed it.
+        let mut device = None;
+        let mut reason = "";
         let (mut source, folder) = match (&self.recipe, &self.out) {
             (Some(name), _) => Source::find(name).map(|source| self.with_folder(source))?,
             (None, Some(out)) if self.resume => (Source::Defaults, RunFolder::at(out)),
@@ -57,8 +59,10 @@ impl Train {
             if !folder.holds_run() || !folder.recipe().exists() {
                 return Err(bad_input!("{} holds no run to resume: add --recipe to start one", folder.path.display()));
             }
+            source = Source::File(folder.recipe());
+            reason = ", stored with the run";
             // The stored recipe may name another device.
-            (source, device, reason) = (Source::File(folder.recipe()), None, ", stored with the run");
+            device = None;
         }
         let is_resumed = self.resume && folder.holds_run();
         let mut baseline = if is_resumed { Record::read(&folder)?.baseline()? } else { Baseline::default() };
