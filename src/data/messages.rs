@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
 use super::cell::Cell;
-use crate::model::Message;
+use crate::model::{Message, unsupported_part};
 
 /// What a chat template is given.
 #[derive(Clone, Debug, Default)]
@@ -99,7 +99,7 @@ fn message(cell: &Cell, what: &str) -> Result<Message, String> {
     let content = match cell.field("content")? {
         Some(Cell::List(parts)) => {
             if let Some(kind) = parts.iter().filter_map(|part| filled(part, "type")).find(|kind| is_media(kind)) {
-                return Err(format!("{what} has a part of type {kind:?}: images, video and audio are not supported"));
+                return Err(unsupported_part(what, &kind));
             }
             parts.iter().map(|part| filled(part, "text")).collect()
         }

@@ -167,7 +167,7 @@ fn parse_heads(file: &JsonFile, hidden: usize, family: Family) -> Result<Heads> 
 }
 
 fn size(file: &JsonFile, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
-    let value = file.get(key)?.or(default).map_or_else(|| file.require(key), Ok)?;
+    let value = file.require_or(key, default)?;
     if (1..=most).contains(&value) { Ok(value) } else { Err(file.refuse(key, &format!("it must be from 1 to {most}"))) }
 }
 
@@ -208,7 +208,8 @@ fn add_delta_net_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
         let reason = format!("it must divide linear_num_value_heads, {}", spec.value_heads);
         return Err(file.refuse("linear_num_key_heads", &reason));
     }
-    let (layers, interval) = (config.layers.len(), size(file, "full_attention_interval", Some(4), usize::MAX)?);
+    let layers = config.layers.len();
+    let interval = size(file, "full_attention_interval", Some(4), usize::MAX)?;
     let is_linear: Vec<bool> = match file.get::<Vec<String>>("layer_types")? {
         Some(kinds) => kinds.iter().map(|kind| kind == "linear_attention").collect(),
         None => (1..=layers).map(|layer| layer % interval != 0).collect(),
@@ -217,22 +218,27 @@ fn add_delta_net_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
         let reason = format!("it must have an entry for each of the {layers} layers, and one must be full_attention");
         return Err(file.refuse("layer_types", &reason));
     }
-    for (layer, _) in config.layers.iter_mut().zip(is_linear).filter(|&(_, is_linear)| is_linear) {
-        layer.mixer = Mixer::DeltaNet(spec);
+    for (layer, is_linear) in config.layers.iter_mut().zip(is_linear) {
+        if is_linear {
+            layer.mixer = Mixer::DeltaNet(spec);
+        }
     }
     Ok(())
 }
 
 /// Despite its name, `no_rope_layers` has a 1 for each layer that does use RoPE.
 fn drop_rope_from_some_layers(file: &JsonFile, config: &mut Config) -> Result<()> {
-    let (layers, interval) = (config.layers.len(), size(file, "no_rope_layer_interval", Some(4), usize::MAX)?);
+    let layers = config.layers.len();
+    let interval = size(file, "no_rope_layer_interval", Some(4), usize::MAX)?;
     let by_interval = || (1..=layers).map(|layer| u8::from(layer % interval != 0)).collect();
     let uses_rope: Vec<u8> = file.get("no_rope_layers")?.unwrap_or_else(by_interval);
     if uses_rope.len() < layers {
         return Err(file.refuse("no_rope_layers", &format!("it must have an entry for each of the {layers} layers")));
     }
-    for (attention, _) in attention_specs(config).zip(uses_rope).filter(|&(_, uses_rope)| uses_rope == 0) {
-        attention.rotary.rope = None;
+    for (attention, uses_rope) in attention_specs(config).zip(uses_rope) {
+        if uses_rope == 0 {
+            attention.rotary.rope = None;
+        }
     }
     Ok(())
 }

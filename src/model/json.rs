@@ -68,8 +68,15 @@ impl JsonFile {
     }
 
     /// Required, unless there is a default.
+    pub fn require_or<T: DeserializeOwned>(&self, key: &str, default: Option<T>) -> Result<T> {
+        match default {
+            Some(default) => Ok(self.get(key)?.unwrap_or(default)),
+            None => self.require(key),
+        }
+    }
+
     pub fn positive(&self, key: &str, default: Option<f64>) -> Result<f64> {
-        let value = self.get(key)?.or(default).map_or_else(|| self.require(key), Ok)?;
+        let value = self.require_or(key, default)?;
         if value > 0.0 { Ok(value) } else { Err(self.refuse(key, "it must be above 0")) }
     }
 

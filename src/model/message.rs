@@ -81,10 +81,15 @@ struct Part {
 impl Part {
     fn into_text(self) -> Result<String, String> {
         self.text.ok_or_else(|| match self.kind.filter(|kind| kind != "text") {
-            Some(kind) => format!("a message has a part of type {kind:?}: images, video and audio are not supported"),
+            Some(kind) => unsupported_part("a message", &kind),
             None => "a part of a message's `content` has no `text`".to_owned(),
         })
     }
+}
+
+/// Why `holder`, whose content has a part of this `kind`, is refused.
+pub fn unsupported_part(holder: &str, kind: &str) -> String {
+    format!("{holder} has a part of type {kind:?}: images, video and audio are not supported")
 }
 
 fn text_or_parts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {

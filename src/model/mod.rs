@@ -46,7 +46,7 @@ pub use json::JsonFile;
 pub use layer::{AttentionSpec, Heads, LayerSpec, Mixer, MlpSpec};
 pub use layout::{Joined, Layout, TensorSpec};
 pub use lora::merge_lora;
-pub use message::{FunctionCall, Message, ToolCall};
+pub use message::{FunctionCall, Message, ToolCall, unsupported_part};
 pub use naming::Naming;
 pub use overlay::Overlay;
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, PeftFolder};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use regex::Regex;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -73,21 +73,16 @@ impl PeftFolder {
         let file = SafeTensors::deserialize(&bytes).map_err(|error| bad_input!("{path} is damaged: {error}"))?;
         let mut tensors = Tensors { path: &self.weights, by_name: BTreeMap::new() };
         for (name, view) in file.iter() {
-            let dtype = match view.dtype() {
-                Dtype::BF16 => StoredType::Bf16,
-                Dtype::F16 => StoredType::F16,
-                Dtype::F32 => StoredType::F32,
-                other => {
-                    return Err(bad_input!("{path}: {name:?} is stored as {other}; only BF16, F16 and F32 are read"));
-                }
-            };
+            let dtype =
+                StoredType::from_safetensors(view.dtype()).map_err(|fault| bad_input!("{path}: {name:?} {fault}"))?;
             let name = name.strip_prefix(PEFT_PREFIX).unwrap_or(name).replace(".base_layer.", ".");
             tensors.by_name.insert(name, (view.shape().to_vec(), Stored { dtype, bytes: view.data().to_vec().into() }));
         }
         let is_used = |naming: &Naming| tensors.by_name.keys().any(|name| name.starts_with(naming.body));
         let naming = Naming::WRAPPER_FILES.into_iter().find(is_used).unwrap_or(Naming::ALONE);
 
-        let (mut changes, mut hash) = (BTreeMap::new(), xxh3_64(&bytes));
+        let mut changes = BTreeMap::new();
+        let mut hash = xxh3_64(&bytes);
         // In peft, a change to a tied embedding would leave the head as it was.
         for spec in Layout::model(model).tensors.iter().filter(|spec| !(model.tied && spec.role == Role::Vocabulary)) {
             let Some(change) = self.take_change(&mut tensors, &naming.apply(&spec.name), spec)? else { continue };

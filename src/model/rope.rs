@@ -133,7 +133,8 @@ impl Llama3 {
 
 impl Yarn {
     fn parse(keys: &RopeKeys<'_>) -> Result<Self> {
-        let (file, factor) = (keys.file, keys.positive("factor")?);
+        let file = keys.file;
+        let factor = keys.positive("factor")?;
         let original = "original_max_position_embeddings";
         let original_key = keys.first_set(&[original, &keys.key(original), "max_position_embeddings"]);
         let growth = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();

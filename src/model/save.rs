@@ -42,7 +42,8 @@ impl Model {
     /// Under the names that this model's files use, and with the tensors that they hold beside the text model.
     fn write_weights(&self, to: &Path, dtype: StoredType, weights: &dyn WeightSource) -> Result<()> {
         let specs = Layout::model(&self.config).tensors;
-        let (shards, mut entries) = (self.store.shards(), Vec::new());
+        let shards = self.store.shards();
+        let mut entries = Vec::new();
         let naming = shards.map_or(Naming::ALONE, |shards| shards.naming);
         for spec in &specs {
             let dtype = if spec.kind.is_published_in_f32() { StoredType::F32 } else { dtype };

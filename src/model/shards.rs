@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::tensor::TensorInfo;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::{SafeTensorError, SafeTensors};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::json::JsonFile;
@@ -57,23 +57,7 @@ impl Shards {
             naming: Naming::ALONE,
             unused: BTreeMap::new(),
         };
-        let mut listed = BTreeMap::new();
-        for (shard, path) in paths.iter().enumerate() {
-            let (file, map) = map_file(path)?;
-            let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| damaged(path, &error))?;
-            for (name, info) in header.tensors() {
-                let tensor = Listed { shard, info: info.clone(), data_start: 8 + header_bytes };
-                if let Some(other) = listed.insert(name.clone(), tensor) {
-                    return Err(bad_input!(
-                        "{} and {} both hold {name:?}",
-                        paths[other.shard].display(),
-                        path.display()
-                    ));
-                }
-            }
-            shards.files.push(file);
-            shards.maps.push(map);
-        }
+        let mut listed = shards.map_files(&paths)?;
         // transformers keeps a wrapper's names even where it saves the text model alone.
         let holds_text = |naming: &Naming| listed.contains_key(&naming.apply(&TensorKind::FinalNorm.hub_name(None)));
         shards.naming = Naming::WRAPPER_FILES.into_iter().find(holds_text).unwrap_or(Naming::ALONE);
@@ -111,6 +95,28 @@ impl Shards {
             ));
         }
         Ok(shards)
+    }
+
+    /// Returns the tensors that their headers list, by name.
+    fn map_files(&mut self, paths: &[PathBuf]) -> Result<BTreeMap<String, Listed>> {
+        let mut listed = BTreeMap::new();
+        for (shard, path) in paths.iter().enumerate() {
+            let (file, map) = map_file(path)?;
+            let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| damaged(path, &error))?;
+            for (name, info) in header.tensors() {
+                let tensor = Listed { shard, info: info.clone(), data_start: 8 + header_bytes };
+                if let Some(other) = listed.insert(name.clone(), tensor) {
+                    return Err(bad_input!(
+                        "{} and {} both hold {name:?}",
+                        paths[other.shard].display(),
+                        path.display()
+                    ));
+                }
+            }
+            self.files.push(file);
+            self.maps.push(map);
+        }
+        Ok(listed)
     }
 
     fn bytes(&self, tensor: &Placed) -> &[u8] {
@@ -154,12 +160,8 @@ impl Listed {
 
     fn place(&self, spec: &TensorSpec, path: &Path) -> Result<Placed> {
         let (path, name, shape) = (path.display(), &spec.name, &self.info.shape);
-        let dtype = match self.info.dtype {
-            Dtype::BF16 => StoredType::Bf16,
-            Dtype::F16 => StoredType::F16,
-            Dtype::F32 => StoredType::F32,
-            other => return Err(bad_input!("{path}: `{name}` is stored as {other}; only BF16, F16 and F32 are read")),
-        };
+        let dtype =
+            StoredType::from_safetensors(self.info.dtype).map_err(|fault| bad_input!("{path}: `{name}` {fault}"))?;
         if *shape != spec.shape {
             return Err(bad_input!("{path}: `{name}` has shape {shape:?}, but config.json calls for {:?}", spec.shape));
         }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use anyhow::Result;
 use half::{bf16, f16};
 use rayon::prelude::*;
+use safetensors::Dtype;
 
 use super::{Formats, Role, TensorKind, TensorSpec};
 use crate::quant::Format;
@@ -15,6 +16,18 @@ pub enum StoredType {
     Bf16,
     F16,
     F32,
+}
+
+impl StoredType {
+    /// The error finishes a sentence that starts with the tensor's name.
+    pub(super) fn from_safetensors(dtype: Dtype) -> Result<Self, String> {
+        match dtype {
+            Dtype::BF16 => Ok(Self::Bf16),
+            Dtype::F16 => Ok(Self::F16),
+            Dtype::F32 => Ok(Self::F32),
+            other => Err(format!("is stored as {other}; only BF16, F16 and F32 are read")),
+        }
+    }
 }
 
 /// A tensor's little-endian bytes, unconverted so that a GPU can take them as they are.
