@@ -1,5 +1,6 @@
 //! From data files to tokenized problems. Whatever is wrong with a row is found here, before the first step.
 
+mod answer;
 mod cell;
 mod dataset;
 mod demonstration;

@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use anyhow::Result;
 
+use super::answer::{Answer, AnswerReader};
 use super::cell::Cell;
 use super::demonstration::Supervision;
 use super::fields::{self, Field};
 use super::load::{Loader, RowRules};
 use super::messages::{self, Conversation, has_usual_role, is_reply};
-use super::problem::{CheckReference, Problem};
+use super::problem::Problem;
 use super::prompt::{Prompt, Renderer};
 use super::row::{Format, Row};
 use super::settings::{Prefill, Split};
 use super::source::DataFile;
-use super::table;
 use super::template::Template;
 use crate::console::excerpt;
 use crate::error::bad_input;
@@ -34,7 +34,8 @@ pub struct RowReader<'run> {
     supervision: Option<&'run Supervision<'run>>,
     prompt: PromptSource<'run>,
     completion_field: Option<&'run str>,
-    answer_field: Option<&'run str>,
+    /// `None` where no answer is needed, and the file has none or its rows become demonstrations.
+    answers: Option<AnswerReader<'run>>,
     source_field: Option<&'run str>,
     format: Format,
     entry: usize,
@@ -85,13 +86,19 @@ impl<'run> RowReader<'run> {
             Some(_) => None,
             None => locate(Field::answer(settings), loader.needs.reference.is_some())?,
         };
+        let answers = answer_field.map(|field| AnswerReader {
+            field,
+            format: file.format,
+            row_rules: loader.row_rules,
+            check: loader.needs.reference,
+        });
         let source_field = Field::source(settings).locate(rows).ok();
         Ok(Self {
             loader,
             supervision,
             prompt,
             completion_field,
-            answer_field,
+            answers,
             source_field,
             format: file.format,
             entry: file.entry,
@@ -102,8 +109,8 @@ impl<'run> RowReader<'run> {
     /// `None` if it is too long.
     pub fn problem(&self, row: &Cell, number: usize) -> Result<Option<Problem>, String> {
         let problem = match self.supervision {
-            Some(supervision) => self.to_imitate(row, supervision)?,
-            None => self.to_answer(row)?,
+            Some(supervision) => self.problem_to_imitate(row, supervision)?,
+            None => self.problem_to_answer(row)?,
         };
         let fitting = problem.filter(|problem| problem.prompt_ids.len() <= self.loader.settings.max_prompt_tokens);
         Ok(fitting.map(|problem| Problem {
@@ -115,17 +122,16 @@ impl<'run> RowReader<'run> {
         }))
     }
 
-    fn to_answer(&self, row: &Cell) -> Result<Option<Problem>, String> {
+    fn problem_to_answer(&self, row: &Cell) -> Result<Option<Problem>, String> {
         let Loader { settings, tokenizer, needs, .. } = self.loader;
         let mut conversation = self.conversation(row)?;
         if self.loader.supervision.is_some() && settings.prefill != Some(Prefill::LastMessage(true)) {
             // A warm start's evaluation rows may have the form of its training rows.
             conversation.messages.pop_if(|last| is_reply(last));
         }
-        let answer = self.answer(row)?;
-        let accepted = match needs.reference {
-            Some(check) => self.accepted(answer.as_deref(), check)?,
-            None => Vec::new(),
+        let answer = match &self.answers {
+            Some(answers) => answers.read(row)?,
+            None => Answer::default(),
         };
 
         let Prompt { text: prompt, prefill } = if needs.own_prompt {
@@ -144,7 +150,6 @@ impl<'run> RowReader<'run> {
         if prompt_ids.is_empty() {
             return Err("the prompt has no tokens".to_owned());
         }
-        let answer = answer.map(|cell| cell.as_text().map_or_else(|| cell.to_json().to_string(), str::to_owned));
         // A reply that has begun is the prefill.
         conversation.messages.pop_if(|last| is_reply(last));
         let messages = if needs.row { conversation.messages } else { Vec::new() };
@@ -153,8 +158,8 @@ impl<'run> RowReader<'run> {
             prompt,
             prefill,
             prompt_ids,
-            answer,
-            accepted,
+            answer: answer.text,
+            accepted: answer.accepted,
             messages,
             is_conversation,
             ..Problem::default()
@@ -162,7 +167,7 @@ impl<'run> RowReader<'run> {
     }
 
     /// The row's conversation with its completion, and the number of the first message that may be learned.
-    fn lesson(&self, row: &Cell) -> Result<(Conversation, usize), String> {
+    fn with_completion(&self, row: &Cell) -> Result<(Conversation, usize), String> {
         let mut conversation = self.conversation(row)?;
         let Some(name) = self.completion_field else { return Ok((conversation, 0)) };
         let cell = row.field(name)?.filter(|cell| !cell.is_blank());
@@ -173,8 +178,8 @@ impl<'run> RowReader<'run> {
         Ok((conversation, first))
     }
 
-    fn to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
-        let (conversation, first) = self.lesson(row)?;
+    fn problem_to_imitate(&self, row: &Cell, supervision: &Supervision<'_>) -> Result<Option<Problem>, String> {
+        let (conversation, first) = self.with_completion(row)?;
         let scripts = supervision.scripts(self.renderer(), &conversation, first)?;
         let mut demonstration = Vec::new();
         for script in &scripts {
@@ -195,7 +200,7 @@ impl<'run> RowReader<'run> {
     pub fn warnings(&self, rows: &[Row]) -> Vec<String> {
         let has_unusual_role = |row: &&Row| {
             let is_unusual = |(conversation, _): (Conversation, _)| !conversation.messages.iter().all(has_usual_role);
-            self.prompt.holds_messages(&row.cells) && self.lesson(&row.cells).is_ok_and(is_unusual)
+            self.prompt.holds_messages(&row.cells) && self.with_completion(&row.cells).is_ok_and(is_unusual)
         };
         let judged = [&rows[0]].into_iter().chain(rows.iter().find(has_unusual_role));
         judged.flat_map(|row| self.warnings_of(&row.cells)).chain(self.unread_tools(rows)).collect()
@@ -216,7 +221,7 @@ impl<'run> RowReader<'run> {
     }
 
     fn warnings_of(&self, row: &Cell) -> Vec<String> {
-        let Ok((conversation, first)) = self.lesson(row) else { return Vec::new() };
+        let Ok((conversation, first)) = self.with_completion(row) else { return Vec::new() };
         let mut warnings = self.renderer().warnings(&conversation);
         let Some(supervision) = self.supervision else { return warnings };
         if let Some(message) = conversation.messages[first..].iter().find(|message| !has_usual_role(message)) {
@@ -260,45 +265,16 @@ impl<'run> RowReader<'run> {
             let plain = messages.iter().map(|message| Message::new(&message.role, message.text()));
             return Ok(Conversation { messages: plain.collect(), tools: Vec::new() });
         }
-        let column = row.field("tools")?.filter(|_| !self.loader.needs.own_tools);
-        let tools = column.map(|cell| messages::tools(&self.unpadded(cell))).transpose()?;
-        Ok(Conversation { messages, tools: tools.unwrap_or_default() })
+        let tools = match row.field("tools")? {
+            Some(cell) if !self.loader.needs.own_tools => messages::tools(&self.unpadded(cell))?,
+            _ => Vec::new(),
+        };
+        Ok(Conversation { messages, tools })
     }
 
     /// Parquet gives a record the keys of all its column's records, so a call would gain every other tool's arguments.
     fn unpadded<'row>(&self, cell: &'row Cell) -> Cow<'row, Cell> {
         if self.format == Format::Parquet { Cow::Owned(cell.without_padding()) } else { Cow::Borrowed(cell) }
-    }
-
-    fn answer<'row>(&self, row: &'row Cell) -> Result<Option<Cow<'row, Cell>>, String> {
-        let Some(name) = self.answer_field else { return Ok(None) };
-        let Some(cell) = row.field(name)?.filter(|cell| !cell.is_blank()) else { return Ok(None) };
-        let is_read_by_us = self.loader.needs.reference.is_some() && self.loader.row_rules == RowRules::Current;
-        let list = match (cell, self.format) {
-            (Cell::Text(text), Format::Table { .. }) if is_read_by_us => {
-                table::python_list(text).map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?
-            }
-            _ => None,
-        };
-        Ok(Some(list.map_or(Cow::Borrowed(cell), Cow::Owned)))
-    }
-
-    /// Checks the reference answer, and returns its members if it is a list of accepted answers.
-    fn accepted(&self, answer: Option<&Cell>, check: CheckReference) -> Result<Vec<String>, String> {
-        let name = self.answer_field.unwrap_or_default();
-        let cell = answer.ok_or_else(|| format!("it has nothing in `{name}`"))?;
-        if self.loader.row_rules == RowRules::Version1 && cell.as_text().is_none() {
-            return Err(format!("`{name}` must be one string or number"));
-        }
-        let references = fields::references(name, cell)?;
-        for text in &references {
-            let as_saved = match self.format {
-                Format::Table { separator } => table::check_answer(text, separator),
-                Format::Json | Format::Parquet => Ok(()),
-            };
-            as_saved.and_then(|()| check(text)).map_err(|fault| format!("the {name} {} {fault}", excerpt(text)))?;
-        }
-        Ok(if cell.as_text().is_some() { Vec::new() } else { references })
     }
 }
 
