@@ -28,6 +28,7 @@ pub struct Script {
 impl<'run> Supervision<'run> {
     pub fn new(model: &Model, completion_field: Option<&'run str>, max_tokens: usize) -> Result<Self> {
         let mut ids = model.stop_ids.clone();
+        // The tokenizer's own end comes first.
         ids.sort_by_key(|&id| Some(id) != model.tokenizer.special_id("eos_token"));
         let stops = ids.iter().map(|&id| model.tokenizer.decode_with_special_tokens(&[id]));
         Ok(Self { completion_field, max_tokens, stops: stops.collect::<Result<_>>()? })
@@ -81,10 +82,12 @@ impl<'run> Supervision<'run> {
             Some(last) if is_reply(last) && renderer.uses_chat() => renderer.render(earlier, tools, true)?,
             _ => renderer.question(earlier, tools)?,
         };
-        let (mut text, start) = match renderer.uses_chat() {
-            true => templated_turn(renderer, messages, tools, prompt)?,
-            false if reply.tool_calls.is_empty() => (format!("{prompt}{}", reply.text()), prompt.len()),
-            false => return Err("tool calls need a chat template".to_owned()),
+        let (mut text, start) = if renderer.uses_chat() {
+            templated_turn(renderer, messages, tools, prompt)?
+        } else if reply.tool_calls.is_empty() {
+            (format!("{prompt}{}", reply.text()), prompt.len())
+        } else {
+            return Err("tool calls need a chat template".to_owned());
         };
         match self.first_stop(&text[start..]) {
             Some(stop) => text.truncate(start + stop.end),
@@ -112,6 +115,7 @@ fn templated_turn(
     let (reply, earlier) = messages.split_last().expect("a turn has a message");
     let with_reply = |reply| renderer.render(&[earlier, &[reply]].concat(), tools, false);
     let whole = renderer.render(messages, tools, false)?;
+    // A private-use character, which no real reply starts with.
     let other = with_reply(Message::new("assistant", "\u{e000}"))?;
     if other == whole {
         return Err("the model's chat template leaves the assistant's reply out".to_owned());

@@ -54,11 +54,14 @@ fn have_one_index(columns: &[Members<'_>]) -> bool {
 
 /// pandas' default: `{"question": {"0": ..., "1": ...}, "answer": {"0": ..., "1": ...}}`.
 fn from_columns<'json>(outer: &Members<'_>, columns: &[Members<'json>]) -> Result<Vec<Members<'json>>, String> {
-    let (mut rows, mut places): (Vec<Members<'_>>, _) = (Vec::new(), HashMap::new());
+    let mut rows: Vec<Members<'_>> = Vec::new();
+    let mut places = HashMap::new();
     for ((name, _), column) in outer.iter().zip(columns) {
         for (label, value) in column {
             let place = *places.entry(label).or_insert(rows.len());
-            rows.resize(rows.len().max(place + 1), Vec::new());
+            if place == rows.len() {
+                rows.push(Vec::new());
+            }
             if rows[place].last().is_some_and(|(last, _)| last == name) {
                 return Err(format!("the column {} has two rows with the index {}", excerpt(name), excerpt(label)));
             }

@@ -26,12 +26,19 @@ impl Holdout {
         let mut rows: Vec<_> = files.flat_map(|(file, reader)| file.numbered().map(move |row| (row, reader))).collect();
         rows.sort_by_key(|&((number, _), _)| draw(0, number as u64));
 
-        let (mut problems, mut prompts, mut first_fault) = (Vec::new(), HashSet::new(), None);
+        let mut problems = Vec::new();
+        let mut prompts = HashSet::new();
+        let mut first_fault = None;
         for ((number, row), reader) in rows {
             match reader.problem(&row.cells, number) {
-                Ok(Some(problem)) if prompts.insert(question(&problem, needs).to_owned()) => problems.push(problem),
-                Ok(_) => {}
-                Err(fault) => _ = first_fault.get_or_insert(format!(" ({}: {fault})", row.place)),
+                Ok(Some(problem)) => {
+                    let is_new = prompts.insert(question(&problem, needs).to_owned());
+                    if is_new {
+                        problems.push(problem);
+                    }
+                }
+                Err(fault) if first_fault.is_none() => first_fault = Some(format!(" ({}: {fault})", row.place)),
+                Ok(None) | Err(_) => {}
             }
             if problems.len() == count {
                 return Ok(Self { numbers: problems.iter().map(|problem| problem.number).collect(), problems, needs });

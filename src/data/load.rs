@@ -78,7 +78,8 @@ impl Loader<'_> {
     }
 
     fn dataset(&self, collection: &Collection, split: Split, holdout: &Holdout) -> Result<Dataset> {
-        let (name, total) = (&collection.name, collection.rows());
+        let name = &collection.name;
+        let total = collection.rows();
         let mut reading = Reading { warnings: collection.warnings.clone(), ..Reading::default() };
         for (file, reader) in collection.files.iter().zip(self.readers(collection, split)?) {
             let faults = reading.add(file, &reader, holdout);
@@ -120,7 +121,8 @@ impl Loader<'_> {
         if faults.is_empty() {
             return Ok(None);
         }
-        let (total, may_skip) = (file.rows.len(), self.settings.skip_bad_rows);
+        let total = file.rows.len();
+        let may_skip = self.settings.skip_bad_rows;
         let report = format!("{}: {} of {total} rows cannot be used:{}", file.name, faults.len(), list_faults(faults));
         let most_are_bad = 2 * faults.len() > total;
         if faults.len() == total || (most_are_bad && !may_skip) {
@@ -137,9 +139,13 @@ impl Loader<'_> {
     fn header_fit(&self) -> Result<impl Fn(&[&str]) -> usize> {
         let template = self.settings.template.as_deref().map(Template::new).transpose()?;
         let mut fields = vec![Field::answer(self.settings)];
-        fields.extend(self.supervision.map(|supervision| Field::completion(supervision.completion_field)));
-        let prompt = if self.supervision.is_some() { Field::conversation } else { Field::prompt };
-        fields.extend(template.is_none().then(|| prompt(self.settings)));
+        if let Some(supervision) = self.supervision {
+            fields.push(Field::completion(supervision.completion_field));
+        }
+        if template.is_none() {
+            let prompt = if self.supervision.is_some() { Field::conversation } else { Field::prompt };
+            fields.push(prompt(self.settings));
+        }
         let printed = template.map(|template| template.fields).unwrap_or_default();
         Ok(move |columns: &[&str]| {
             let is_there = |name: &&String| columns.iter().any(|column| cell::alike(column, name));
@@ -180,7 +186,9 @@ impl Reading {
 
 /// A fault that many rows share is given once.
 fn list_faults(faults: &[(Place, String)]) -> String {
-    let (mut list, mut shown, mut listed) = (String::new(), Vec::new(), 0);
+    let mut list = String::new();
+    let mut shown = Vec::new();
+    let mut listed = 0;
     for (place, fault) in faults {
         if shown.len() == FAULTS_SHOWN {
             break;

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use crate::files::is_taken;
+
 /// As in a shell, a wildcard passes over hidden names.
 fn name_matches(pattern: &str, name: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
@@ -47,7 +49,9 @@ pub fn on_disk(pattern: &str) -> io::Result<Vec<PathBuf>> {
 fn walk(path: &Path, parts: &[&str], found: &mut Vec<PathBuf>) -> io::Result<()> {
     let Some((&part, rest)) = parts.split_first() else {
         // A link that leads nowhere is a lost file, which reading will report.
-        found.extend((path.symlink_metadata().is_ok() && !path.is_dir()).then(|| path.to_owned()));
+        if is_taken(path) && !path.is_dir() {
+            found.push(path.to_owned());
+        }
         return Ok(());
     };
     if !part.contains('*') {

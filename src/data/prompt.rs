@@ -29,7 +29,8 @@ impl Renderer<'_> {
 
     /// Puts `data.system` in front of messages that have none of their own.
     pub fn add_system(self, messages: &mut Vec<Message>) {
-        if let Some(system) = self.settings.system.as_ref().filter(|_| self.uses_chat())
+        if let Some(system) = &self.settings.system
+            && self.uses_chat()
             && messages.first().is_some_and(|first| first.role != "system")
         {
             messages.insert(0, Message::new("system", system));
@@ -94,9 +95,12 @@ impl Renderer<'_> {
     /// The text up to the end of the last message's content, as transformers' `continue_final_message` gives it.
     fn continued(self, messages: &[Message], tools: &[Json]) -> Option<String> {
         const END: &str = "THE_REPLY_GOES_ON_HERE";
+        if !self.uses_chat() {
+            return None;
+        }
         let mut marked = messages.to_vec();
         marked.last_mut()?.content.get_or_insert_default().push_str(END);
-        let text = self.uses_chat().then(|| self.render(&marked, tools, false))?.ok()?;
+        let text = self.render(&marked, tools, false).ok()?;
         Some(text.rsplit_once(END)?.0.to_owned())
     }
 

@@ -115,7 +115,10 @@ pub fn check_answer(answer: &str, separator: u8) -> Result<(), String> {
     if separator == b';' && ONE_GROUP.is_match(answer) {
         return Err("is ambiguous in a file with semicolons: write 1234 for thousands, or 1.2340 for a decimal".into());
     }
-    SUSPECTS.iter().find(|(pattern, _)| pattern.is_match(answer)).map_or(Ok(()), |(_, fault)| Err((*fault).to_owned()))
+    match SUSPECTS.iter().find(|(pattern, _)| pattern.is_match(answer)) {
+        Some((_, fault)) => Err((*fault).to_owned()),
+        None => Ok(()),
+    }
 }
 
 /// A list of strings as Python or NumPy prints it, and so as pandas saves it. Numbers alone, `[2, 3]`, are an interval.
@@ -127,7 +130,9 @@ pub fn python_list(cell: &str) -> Result<Option<Cell>, String> {
             .expect("the pattern is valid")
     });
     let Some(inside) = cell.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) else { return Ok(None) };
-    let (mut rest, mut members, mut has_strings) = (inside.trim(), Vec::new(), false);
+    let mut rest = inside.trim();
+    let mut members = Vec::new();
+    let mut has_strings = false;
     while let Some(found) = MEMBER.captures(rest) {
         let string = found.get(1).or(found.get(2));
         has_strings |= string.is_some();
