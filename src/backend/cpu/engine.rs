@@ -47,7 +47,8 @@ impl<'a> CpuEngine<'a> {
     ) -> Result<Tensor> {
         let caches = caches_of_rows(runs);
         let positions: Vec<usize> = caches.iter().map(KvCache::tokens).collect();
-        let (mut stream, mut attention_layers) = (self.network.embed(tokens)?, 0);
+        let mut stream = self.network.embed(tokens)?;
+        let mut attention_layers = 0;
         for (index, layer) in self.network.layers.iter().enumerate() {
             let mixed = match &layer.mixer {
                 Mixer::Attention(attention) => {
@@ -141,10 +142,12 @@ impl Engine for CpuEngine<'_> {
                 for (index, sampled) in own.into_iter().enumerate() {
                     let sampled = sampled.context("the model's logits are not finite")?;
                     burst.rows[*place].push(sampled);
-                    corpus.iter_mut().for_each(|corpus| corpus.add(*place, sampled.token));
+                    if let Some(corpus) = &mut corpus {
+                        corpus.add(*place, sampled.token);
+                    }
                     *row = after(*row, sampled.token);
-                    if stop_ids.contains(&row.token) || fed.get(index + 1).is_none_or(|draft| draft.token != row.token)
-                    {
+                    let next_draft_holds = fed.get(index + 1).is_some_and(|draft| draft.token == row.token);
+                    if stop_ids.contains(&row.token) || !next_draft_holds {
                         break;
                     }
                     burst.accepted_drafts += 1;

@@ -78,7 +78,8 @@ impl CustomOp2 for Linear {
         weights: &CpuStorage,
         weights_layout: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        let ((rows, inputs), outputs) = (layout.shape().dims2()?, weights_layout.dims()[0]);
+        let (rows, inputs) = layout.shape().dims2()?;
+        let outputs = weights_layout.dims()[0];
         let product = input.matmul(weights, (1, rows, outputs, inputs), layout, &weights_layout.transpose(0, 1)?)?;
         Ok((product, (rows, outputs).into()))
     }
@@ -130,7 +131,11 @@ pub fn piecewise<F>(input: &Tensor, weights: Option<&Tensor>, pieces: &Arc<[Piec
 where
     F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
 {
-    let weights = weights.cloned().map_or_else(|| Tensor::new(&[0f32], &Device::Cpu), Ok)?;
+    let weights = match weights {
+        Some(weights) => weights.clone(),
+        // The operation always has two operands.
+        None => Tensor::new(&[0f32], &Device::Cpu)?,
+    };
     input.apply_op2(&weights, Piecewise { pieces: pieces.clone(), function })
 }
 
@@ -151,7 +156,8 @@ impl<F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Sync> CustomOp2 f
         weights: &CpuStorage,
         weights_layout: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        let (input, (rows, width)) = (values(input, layout)?, layout.shape().dims2()?);
+        let input = values(input, layout)?;
+        let (rows, width) = layout.shape().dims2()?;
         let weights = Tensor::new(values(weights, weights_layout)?, &Device::Cpu)?;
         let run = |piece: &Piece| {
             (self.function)(piece.rows.clone(), piece.input(input, width)?.as_tensor(), &weights)?
@@ -164,8 +170,9 @@ impl<F: Fn(Range<usize>, &Tensor, &Tensor) -> Result<Tensor> + Sync> CustomOp2 f
     }
 
     fn bwd(&self, input: &Tensor, weights: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Gradients> {
+        let width = input.dim(1)?;
         // Autograd keeps only the gradients of variables.
-        let (width, weights) = (input.dim(1)?, &Var::from_tensor(weights)?.into_inner());
+        let weights = &Var::from_tensor(weights)?.into_inner();
         let differentiate = |piece: &Piece| -> Result<(Tensor, Option<Tensor>)> {
             let input = with_values(input, |whole| piece.input(whole, width))??;
             let output = (self.function)(piece.rows.clone(), &input, weights)?;

@@ -143,13 +143,19 @@ impl<'a> Pass<'a> {
         let head_stages = self.tape.split_off(network.layers.len());
         for (Stage { input, output }, start) in head_stages.into_iter().zip((0..).step_by(self.chunk_rows)) {
             let chunk = start..start + input.dim(0)?;
-            let logits = output.map_or_else(|| network.head.logits(&input), Ok)?;
+            let logits = match output {
+                Some(kept) => kept,
+                None => network.head.logits(&input)?,
+            };
             let d_logits = self.d_logits(&logits, &self.batch.targets[chunk.clone()], &d_logprobs[chunk.clone()])?;
             let d_rows = differentiate(network.head.parameters(), &input, &logits, &d_logits)?;
             d_stream = d_stream.index_add(&Tensor::new(&self.scored_rows[chunk], &Device::Cpu)?, &d_rows, 0)?;
         }
         for (layer, Stage { input, output }) in network.layers.iter().zip(self.tape).rev() {
-            let output = output.map_or_else(|| layer.forward(&input, &self.context), Ok)?;
+            let output = match output {
+                Some(kept) => kept,
+                None => layer.forward(&input, &self.context)?,
+            };
             d_stream = differentiate(layer.parameters(), &input, &output, &d_stream)?;
         }
         gradient.add_rows(state, &network.embedding, &self.batch.tokens, &(d_stream * network.embedding_multiplier)?)

@@ -28,8 +28,8 @@ impl Costs {
     fn new(setup: &Setup) -> Self {
         let config = &setup.config;
         let model = Layout::model(config).elements();
-        let (head, answers) =
-            (config.vocab * config.hidden, setup.workload.prompts * setup.workload.answers_per_prompt);
+        let head = config.vocab * config.hidden;
+        let answers = setup.workload.prompts * setup.workload.answers_per_prompt;
         let fixed = match setup.training {
             None => model + 2 * head + answers.min(DECODE_BATCH) * config.vocab,
             Some(training) => {
@@ -78,7 +78,8 @@ pub fn plan(setup: &Setup, machine_bytes: Option<u64>) -> Result<Planned> {
     let Workload { prompts, answers_per_prompt, longest_prompt, max_tokens, .. } = setup.workload;
     let paged = |tokens: usize| tokens.next_multiple_of(PAGE_TOKENS);
     let prefix = longest_prompt.saturating_sub(1);
-    let (least_rows, least_kv) = (prefix + max_tokens, paged(prefix) + paged(setup.workload.longest_decode()));
+    let least_rows = prefix + max_tokens;
+    let least_kv = paged(prefix) + paged(setup.workload.longest_decode());
     let asked_rows = setup.memory.micro_batch_tokens.map(|rows| rows.max(least_rows));
     let asked_kv = setup.memory.kv_tokens.map(|tokens| paged(tokens).max(least_kv));
 

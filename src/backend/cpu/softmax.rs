@@ -5,49 +5,55 @@ use crate::backend::Sampling;
 pub struct Distribution<'a> {
     logits: &'a [f32],
     temperature: f32,
-    largest: f32,
-    /// Proportional to the probabilities.
+    row_max: f32,
+    /// `exp((logit - row_max) / temperature)`, which is proportional to the probability.
     masses: Vec<f32>,
-    total: f64,
+    row_sum: f64,
 }
 
 impl<'a> Distribution<'a> {
     pub fn new(logits: &'a [f32], temperature: f32) -> Self {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let masses: Vec<f32> = logits.iter().map(|logit| ((logit - largest) / temperature).exp()).collect();
-        let total = masses.iter().map(|&mass| f64::from(mass)).sum();
-        Self { logits, temperature, largest, masses, total }
+        let row_max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let masses: Vec<f32> = logits.iter().map(|logit| ((logit - row_max) / temperature).exp()).collect();
+        let row_sum = masses.iter().map(|&mass| f64::from(mass)).sum();
+        Self { logits, temperature, row_max, masses, row_sum }
     }
 
     pub fn logprob(&self, token: u32) -> f32 {
-        (self.logits[token as usize] - self.largest) / self.temperature - self.total.ln() as f32
+        (self.logits[token as usize] - self.row_max) / self.temperature - self.row_sum.ln() as f32
     }
 
     pub fn entropy(&self) -> f32 {
         let weighted =
-            self.masses.iter().zip(self.logits).map(|(mass, logit)| f64::from(mass * (logit - self.largest)));
-        (self.total.ln() - weighted.sum::<f64>() / self.total / f64::from(self.temperature)) as f32
+            self.masses.iter().zip(self.logits).map(|(mass, logit)| f64::from(mass * (logit - self.row_max)));
+        (self.row_sum.ln() - weighted.sum::<f64>() / self.row_sum / f64::from(self.temperature)) as f32
     }
 
     /// The first of the likeliest tokens. Like `sample`, it gives `None` if the logits are not finite.
     pub fn likeliest(&self) -> Option<u32> {
-        self.logits.iter().position(|&logit| logit == self.largest && self.total.is_finite()).map(|token| token as u32)
+        if !self.row_sum.is_finite() {
+            return None;
+        }
+        self.logits.iter().position(|&logit| logit == self.row_max).map(|token| token as u32)
     }
 
     /// The token at which the cumulative probability passes `unit`, a number in [0, 1).
     pub fn sample(&self, unit: f32) -> Option<u32> {
-        let (target, mut sum) = (f64::from(unit) * self.total, 0.0);
-        let passes = |&mass: &f32| {
-            sum += f64::from(mass);
-            sum > target
-        };
-        self.masses.iter().position(passes).map(|token| token as u32)
+        let target = f64::from(unit) * self.row_sum;
+        self.cumulative_masses().position(|sum| sum > target).map(|token| token as u32)
+    }
+
+    fn cumulative_masses(&self) -> impl Iterator<Item = f64> {
+        self.masses.iter().scan(0.0, |sum, &mass| {
+            *sum += f64::from(mass);
+            Some(*sum)
+        })
     }
 
     /// Writes the loss's gradient by each logit, given that by the log-prob of `token`.
     pub fn backward(&self, token: u32, d_logprob: f32, d_logits: &mut [f32]) {
         let scale = d_logprob / self.temperature;
-        let per_mass = -scale / self.total as f32;
+        let per_mass = -scale / self.row_sum as f32;
         d_logits.iter_mut().zip(&self.masses).for_each(|(d_logit, mass)| *d_logit = per_mass * mass);
         d_logits[token as usize] += scale;
     }
@@ -55,21 +61,18 @@ impl<'a> Distribution<'a> {
 
 /// Minus infinity in place of the logits that top-k and top-p leave out. A NaN stays.
 pub fn truncated(logits: &[f32], sampling: Sampling) -> Vec<f32> {
-    let from = |cutoff: f32, logits: &[f32]| -> Vec<f32> {
+    let mask_below = |cutoff: f32, logits: &[f32]| -> Vec<f32> {
         logits.iter().map(|&logit| if logit < cutoff { f32::NEG_INFINITY } else { logit }).collect()
     };
     let mut sorted = logits.to_vec();
     sorted.sort_unstable_by(|left, right| right.total_cmp(left));
     let last_of_top_k = sampling.top_k.unwrap_or(usize::MAX).min(sorted.len()) - 1;
-    let top_k = from(sorted[last_of_top_k], &sorted);
+    let top_k = mask_below(sorted[last_of_top_k], &sorted);
 
-    let Distribution { masses, total, .. } = Distribution::new(&top_k, sampling.temperature);
-    let (wanted, mut sum) = (f64::from(sampling.top_p.unwrap_or(1.0)) * total, 0.0);
-    let reaches = |&mass: &f32| {
-        sum += f64::from(mass);
-        sum >= wanted
-    };
-    from(sorted[masses.iter().position(reaches).unwrap_or(last_of_top_k)], logits)
+    let distribution = Distribution::new(&top_k, sampling.temperature);
+    let wanted = f64::from(sampling.top_p.unwrap_or(1.0)) * distribution.row_sum;
+    let last_of_top_p = distribution.cumulative_masses().position(|sum| sum >= wanted);
+    mask_below(sorted[last_of_top_p.unwrap_or(last_of_top_k)], logits)
 }
 
 #[test]

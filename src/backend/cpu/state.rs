@@ -124,13 +124,15 @@ impl WeightSource for State {
 fn adamw(step: AdamStep, weights: &mut [f32], gradient: &[f32], [first, second]: [&mut [f32]; 2]) {
     let [first_bias, second_bias] = step.betas.map(|beta| 1.0 - beta.powf(step.count as f64));
     let [first_rate, second_rate] = step.betas.map(|beta| (1.0 - beta) as f32);
-    let [scale, kept, stride, root_bias, eps] =
-        [step.gradient_scale, 1.0 - step.lr * step.weight_decay, step.lr / first_bias, second_bias.sqrt(), step.eps]
-            .map(|value| value as f32);
+    let scale = step.gradient_scale as f32;
+    let decay_factor = (1.0 - step.lr * step.weight_decay) as f32;
+    let step_size = (step.lr / first_bias) as f32;
+    let second_bias_sqrt = second_bias.sqrt() as f32;
+    let eps = step.eps as f32;
     for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second) {
         let gradient = gradient * scale;
         *first += first_rate * (gradient - *first);
         *second += second_rate * (gradient * gradient - *second);
-        *weight = *weight * kept - stride * *first / (second.sqrt() / root_bias + eps);
+        *weight = *weight * decay_factor - step_size * *first / (second.sqrt() / second_bias_sqrt + eps);
     }
 }
