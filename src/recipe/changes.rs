@@ -16,10 +16,12 @@ impl Recipe {
     pub fn changes_from(&self, earlier: &Self) -> Result<Vec<String>> {
         let (now, before) = (self.effective_values()?, earlier.effective_values()?);
         let is_free = |key: &str| {
-            FREE.contains(&key.split('.').next().unwrap_or(key))
+            let table = key.split('.').next().unwrap_or(key);
+            let is_of_processes = matches!(table, "reward" | "agent");
+            FREE.contains(&table)
                 // Files may move: a run guards the model and the data by their contents.
                 || PATHS.contains(&key)
-                || ((key.starts_with("reward.") || key.starts_with("agent.")) && (key.ends_with(".workers") || key.ends_with(".timeout_s")))
+                || (is_of_processes && (key.ends_with(".workers") || key.ends_with(".timeout_s")))
                 || (key == "steps" && self.optimizer.schedule == Schedule::Constant)
         };
         let show = |value: Option<&Value>| value.map_or("unset".into(), Value::to_string);

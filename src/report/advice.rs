@@ -57,7 +57,9 @@ fn lately(run: &History, key: &str) -> Option<f64> {
 /// The means at the start and at the end, if the metric moved that way.
 fn moved(run: &History, key: &str, direction: Trend) -> Option<String> {
     let [early, late] = [run.early(), run.late()].map(|lines| column(lines, key));
-    Trend::between(&early, &late).filter(|&trend| trend == direction)?;
+    if Trend::between(&early, &late) != Some(direction) {
+        return None;
+    }
     Some(format!("from {} to {}", number(mean(&early)?), number(mean(&late)?)))
 }
 
@@ -126,8 +128,11 @@ fn falling_reward(run: &History) -> Option<Advice> {
 }
 
 fn rising_loss(run: &History) -> Option<Advice> {
+    if !run.is_warm_start() {
+        return None;
+    }
     advise(
-        format!("The loss rose {}.", moved(run, "loss", Trend::Rising).filter(|_| run.is_warm_start())?),
+        format!("The loss rose {}.", moved(run, "loss", Trend::Rising)?),
         "Lower `optimizer.lr`, or set `optimizer.warmup_steps`.",
     )
 }
@@ -168,12 +173,17 @@ fn failed_episodes(run: &History) -> Option<Advice> {
 }
 
 fn past_its_best(run: &History) -> Option<Advice> {
-    let ((best_line, best), last) = (run.best_eval()?, run.evals.last()?);
-    let (step, accuracy) = (best_line.step, last.get("accuracy")?);
+    let (best_line, best) = run.best_eval()?;
+    let step = best_line.step;
+    let last = run.evals.last()?;
+    let accuracy = last.get("accuracy")?;
     // Older runs logged no standard error, and had one answer a problem.
     let binomial = || Some((best * (1.0 - best) / last.get("problems")?).max(0.0).sqrt());
     let error = |line: &Line| line.get("standard_error").or_else(binomial);
-    (step > 0 && best - accuracy > 2.0 * error(best_line)?.hypot(error(last)?)).then_some(())?;
+    let noise = 2.0 * error(best_line)?.hypot(error(last)?);
+    if step == 0 || best - accuracy <= noise {
+        return None;
+    }
     advise(
         format!("Accuracy fell from {} at step {step} to {}.", percent(best), percent(accuracy)),
         "`grpo export --step best` takes the best checkpoint.",
@@ -181,7 +191,10 @@ fn past_its_best(run: &History) -> Option<Advice> {
 }
 
 fn skipped_updates(run: &History) -> Option<Advice> {
-    let skipped = Some(total(run.late(), "updates_skipped")).filter(|&skipped| skipped > 1.0)?;
+    let skipped = total(run.late(), "updates_skipped");
+    if skipped <= 1.0 {
+        return None;
+    }
     advise(
         format!("{skipped} updates of the last {} steps had no finite gradient, and were skipped.", run.window()),
         "Lower `optimizer.lr`.",
@@ -191,7 +204,13 @@ fn skipped_updates(run: &History) -> Option<Advice> {
 fn eager_decode(run: &History) -> Option<Advice> {
     let (eager, replayed) = (total(run.late(), "eager_steps"), total(run.late(), "graph_replays"));
     // The CPU has no graphs.
-    let share = Some(eager / (eager + replayed)).filter(|&share| share > NOTABLE_SHARE && run.on_gpu != Some(false))?;
+    if run.on_gpu == Some(false) || eager == 0.0 {
+        return None;
+    }
+    let share = eager / (eager + replayed);
+    if share <= NOTABLE_SHARE {
+        return None;
+    }
     let cure = match run.recipe.as_ref().map(|recipe| &recipe.rollout) {
         Some(rollout) if !rollout.graphs => "Set `rollout.graphs = true`.".into(),
         Some(rollout) => format!("Raise `rollout.max_graph_batch` to {}.", rollout.prompts * rollout.answers),

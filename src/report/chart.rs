@@ -111,6 +111,7 @@ impl Axis {
 
     fn ticks(&self, place: fn(&Self, f64) -> f32, unit: Unit) -> Vec<Tick> {
         let first = (self.low / self.spacing - 1e-9).ceil();
+        // Adding 0 turns -0 into 0, whose label has no sign.
         let values = (0..10).map(|index| (first + f64::from(index)) * self.spacing + 0.0);
         let values = values.take_while(|&value| value <= self.high + 1e-9 * self.spacing);
         values.map(|value| Tick { at: place(self, value), label: unit.tick(value, self.spacing) }).collect()
@@ -201,13 +202,15 @@ pub fn curves(Plot { title, log, key, error_key, unit }: Plot, runs: &[History])
     let point = |bucket| {
         let Bucket { lines, .. } = bucket;
         let values = column(lines, key);
-        let (spread, error) =
-            ([quantile(&values, 0.1)?, quantile(&values, 0.9)?], error_key.and_then(|key| lines[0].get(key)));
-        Some(Point { mean: mean(&values)?, spread, error: error.filter(|_| steps == 1), bucket })
+        let spread = [quantile(&values, 0.1)?, quantile(&values, 0.9)?];
+        let error = if steps == 1 { error_key.and_then(|key| lines[0].get(key)) } else { None };
+        Some(Point { mean: mean(&values)?, spread, error, bucket })
     };
     let series: Vec<Vec<_>> =
         runs.iter().map(|run| Bucket::split(log(run), steps).filter_map(point).collect()).collect();
-    series.iter().flatten().next()?;
+    if series.iter().all(Vec::is_empty) {
+        return None;
+    }
     let across = Axis::steps(0.0, last_step.max(1).into());
     let heights = |point: &Point| [point.spread, point.error_bar().unwrap_or([point.mean; 2])].concat();
     let up = Axis::around(series.iter().flatten().flat_map(heights));
@@ -283,11 +286,16 @@ pub fn stage_times(title: &str, run: &History, limit: f64) -> Option<Chart> {
         }
         texts.push((across.x(bucket.middle()), text));
     }
-    let notes =
-        [(steps > 1, format!("means of {steps} steps")), (tallest > up.high, "the tallest bars are cut".into())];
+    let mut notes = Vec::new();
+    if steps > 1 {
+        notes.push(format!("means of {steps} steps"));
+    }
+    if tallest > up.high {
+        notes.push("the tallest bars are cut".into());
+    }
     Some(Chart {
         title: title.into(),
-        note: notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect::<Vec<_>>().join("; "),
+        note: notes.join("; "),
         x_ticks: across.ticks(Axis::x, Unit::Plain),
         y_ticks: up.ticks(Axis::y, Unit::Seconds),
         curves: Vec::new(),

@@ -57,7 +57,8 @@ impl Rewards {
     pub fn start(recipe: &Recipe) -> Result<Self> {
         recipe.reward.iter().try_for_each(|reward| reward.validate(recipe.rollout.max_tokens))?;
         let names = names(&recipe.reward)?;
-        let (mut scorers, mut pools) = (Vec::new(), Vec::new());
+        let mut scorers = Vec::new();
+        let mut pools = Vec::new();
         for reward in &recipe.reward {
             scorers.push(Scorer::start(reward, recipe, &scorers, &mut pools)?);
         }
@@ -136,8 +137,12 @@ impl Rewards {
 
         let mut all = Vec::with_capacity(count);
         for (&place, group) in &round.groups {
-            let agents_score = |answer: &Attempt| Vec::from_iter(has_agents_score.then(|| answer.agents_score.clone()));
-            let mut by_answer: Vec<_> = group.answers.iter().map(agents_score).collect();
+            let mut by_answer = vec![Vec::new(); group.answers.len()];
+            if *has_agents_score {
+                for (scores, answer) in by_answer.iter_mut().zip(&group.answers) {
+                    scores.push(answer.agents_score.clone());
+                }
+            }
             for scorer in scorers.iter_mut() {
                 let scores = scorer.scores(round, place, pools)?;
                 by_answer.iter_mut().zip(scores).for_each(|(answer, score)| answer.push(score));
