@@ -1,18 +1,26 @@
 //! `data.template`: a prompt written from several fields of a row, in Jinja.
 
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value};
+use regex::Regex;
 
 use super::cell::Cell;
 use crate::error::bad_input;
 
 const NAME: &str = "data.template";
+static SLICE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\[[^\[\]{}]*:[^\[\]{}]*\]").expect("the pattern is valid"));
 
 pub struct Template {
     environment: Environment<'static>,
     /// The fields that it reads, sorted.
     pub fields: Vec<String>,
+    /// Those that it only slices. A slice of nothing would print as `[]`.
+    only_sliced: Vec<String>,
 }
 
 impl Template {
@@ -24,15 +32,17 @@ impl Template {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_template_owned(NAME, source.to_owned()).map_err(|error| bad_input!("{NAME}: {error}"))?;
 
-        let mut fields: Vec<String> = environment.get_template(NAME)?.undeclared_variables(false).into_iter().collect();
-        fields.retain(|field| environment.globals().all(|(global, _)| global != field));
-        fields.sort();
+        // minijinja does not look for names before a slice, but does before an index.
+        let named = variables(&environment, source);
+        let indexed = variables(&environment, &SLICE.replace_all(source, "[0]"));
+        let only_sliced = indexed.difference(&named).cloned().collect();
+        let fields: Vec<String> = named.union(&indexed).cloned().collect();
         if fields.is_empty() {
             return Err(bad_input!(
                 "{NAME} reads no field, so all prompts would be the same; write {{{{ question }}}}"
             ));
         }
-        Ok(Self { environment, fields })
+        Ok(Self { environment, fields, only_sliced })
     }
 
     pub fn render(&self, row: &Cell) -> Result<String, String> {
@@ -44,6 +54,9 @@ impl Template {
                 Some(cell) => filled.push((field.as_str(), value(cell))),
             }
         }
+        if let Some(field) = self.only_sliced.iter().find(|field| empty.contains(&field.as_str())) {
+            return Err(format!("{NAME} fails, with nothing in `{field}`"));
+        }
         let rendered =
             self.environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(filled)));
         rendered.map_err(|error| match empty.as_slice() {
@@ -51,6 +64,13 @@ impl Template {
             _ => format!("{NAME} fails, with nothing in `{}`: {error}", empty.join("`, `")),
         })
     }
+}
+
+/// The names that `source` reads from outside. None if it is no template.
+fn variables(environment: &Environment<'_>, source: &str) -> BTreeSet<String> {
+    let names = environment.template_from_str(source).map(|template| template.undeclared_variables(false));
+    let is_field = |name: &String| environment.globals().all(|(global, _)| global != name);
+    names.unwrap_or_default().into_iter().filter(is_field).collect()
 }
 
 fn value(cell: &Cell) -> Value {

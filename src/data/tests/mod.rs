@@ -222,6 +222,15 @@ fn a_template_writes_the_prompt_from_several_fields() {
 }
 
 #[test]
+fn a_template_may_slice_a_field() {
+    let row = r#"{"text": "abcdef", "meta": {"tags": ["x", "y"]}, "cut": 4, "answer": 1}"#;
+    let settings = r#"chat = false
+        template = "[note: 1] {{ text[1:cut] }} {{ meta.tags[:1] | join }}""#;
+    assert_eq!(loaded("t.jsonl", row, settings).problems[0].prompt, "[note: 1] bcd x");
+    assert_refused("t.jsonl", row, "template = '{{ txet[:3] }}'", "nothing in `txet`");
+}
+
+#[test]
 fn only_the_math_reward_needs_an_answer_column() {
     let dataset = load_with("t.csv", b"Prompt\nSing.\n", "", &TOKENIZER, Needs::default()).unwrap();
     assert_eq!((dataset.problems.len(), &dataset.problems[0].answer), (1, &None));
