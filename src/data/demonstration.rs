@@ -44,7 +44,7 @@ impl<'run> Supervision<'run> {
     ) -> Result<Vec<Script>, String> {
         let mut scripts: Vec<Script> = Vec::new();
         // A greeting that nothing comes before has no prompt.
-        for turn in (first.max(1)..messages.len()).filter(|&turn| is_reply(&messages[turn])) {
+        for turn in (first.max(1)..messages.len()).filter(|&turn| is_learned(&messages[turn])) {
             let (text, start) = self.turn(renderer, &messages[..=turn], tools)?;
             let earlier = scripts.pop_if(|script| text[..start].starts_with(&script.text));
             let mut replies = earlier.map(|script| script.replies).unwrap_or_default();
@@ -61,7 +61,7 @@ impl<'run> Supervision<'run> {
     pub fn loses_reasoning(&self, renderer: Renderer<'_>, conversation: &Conversation, first: usize) -> bool {
         let Ok(scripts) = self.scripts(renderer, conversation, first) else { return false };
         let mut thoughts =
-            conversation.messages[first..].iter().filter(|message| is_reply(message)).filter_map(|reply| {
+            conversation.messages[first..].iter().filter(|message| is_learned(message)).filter_map(|reply| {
                 let in_content = || reply.text().split_once("</think>")?.0.rsplit("<think>").next();
                 reply.reasoning_content.as_deref().or_else(in_content)
             });
@@ -103,6 +103,10 @@ impl<'run> Supervision<'run> {
         let found = self.stops.iter().filter_map(|stop| text.find(stop.as_str()).map(|at| at..at + stop.len()));
         found.filter(|stop| !stop.is_empty()).min_by_key(|stop| stop.start)
     }
+}
+
+fn is_learned(message: &Message) -> bool {
+    is_reply(message) && !message.is_masked
 }
 
 /// The conversation as the template writes it, and where its last message starts. `prompt` asks for that message.

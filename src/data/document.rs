@@ -82,7 +82,8 @@ fn from_split<'json>(outer: &Members<'json>) -> Option<Vec<Members<'json>>> {
 /// `Dataset.to_dict`: `{"question": [...], "answer": [...]}`. A list of messages is one row's, and no column.
 fn from_lists<'json>(outer: &Members<'json>) -> Option<Vec<Members<'json>>> {
     let columns: Vec<_> = outer.iter().map(|(_, value)| items(value)).collect::<Option<_>>()?;
-    let is_message = |item: &&RawValue| members(item).is_some_and(|keys| keys.iter().any(|(key, _)| key == "role"));
+    let names_a_speaker = |keys: Members<'_>| keys.iter().any(|(key, _)| key == "role" || key == "from");
+    let is_message = |item: &&RawValue| members(item).is_some_and(names_a_speaker);
     if columns.iter().any(|column| column.len() != columns[0].len() || column.first().is_some_and(is_message)) {
         return None;
     }

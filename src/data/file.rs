@@ -40,7 +40,8 @@ fn kind(name: &str) -> Result<Kind, Option<&'static str>> {
 }
 
 fn readable_kind(name: &str) -> Result<Kind> {
-    kind(name).map_err(|cure| bad_input!("{name}: name a folder, or a {KINDS}{}", cure.unwrap_or_default()))
+    const FROM_HUB: &str = ". A data set on the hub is hf://datasets/OWNER/NAME";
+    kind(name).map_err(|cure| bad_input!("{name}: name a folder, or a {KINDS}{}", cure.unwrap_or(FROM_HUB)))
 }
 
 pub fn check_name(name: &str) -> Result<()> {

@@ -89,8 +89,9 @@ fn json<T: serde::de::DeserializeOwned>(cell: &Cell) -> Result<T, String> {
 fn message(cell: &Cell, what: &str) -> Result<Message, String> {
     let text = |cell: &Cell, name| cell.field(name).ok()??.as_text().map(str::to_owned);
     let filled = |cell: &Cell, name| text(cell, name).filter(|text| !text.is_empty());
+    let is_masked = text(cell, "weight").is_some_and(|weight| weight.parse() == Ok(0.0));
     if let (None, Some(speaker), Some(value)) = (cell.field("role")?, filled(cell, "from"), text(cell, "value")) {
-        return Ok(Message::new(&share_gpt_role(&speaker), &value));
+        return Ok(Message { is_masked, ..Message::new(&share_gpt_role(&speaker), &value) });
     }
     let tool_calls = match cell.field("tool_calls")?.filter(|calls| !calls.is_blank()) {
         Some(calls) => json(&*decoded(calls, "`tool_calls`")?)?,
@@ -112,10 +113,13 @@ fn message(cell: &Cell, what: &str) -> Result<Message, String> {
     Ok(Message {
         role: role.to_lowercase(),
         content,
-        reasoning_content: filled(cell, "reasoning_content"),
+        reasoning_content: ["reasoning_content", "reasoning", "thinking"]
+            .into_iter()
+            .find_map(|name| filled(cell, name)),
         tool_calls,
         name: filled(cell, "name"),
         tool_call_id: filled(cell, "tool_call_id"),
+        is_masked,
     })
 }
 

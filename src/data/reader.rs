@@ -203,7 +203,11 @@ impl<'run> RowReader<'run> {
             self.prompt.holds_messages(&row.cells) && self.with_completion(&row.cells).is_ok_and(is_unusual)
         };
         let judged = [&rows[0]].into_iter().chain(rows.iter().find(has_unusual_role));
-        judged.flat_map(|row| self.warnings_of(&row.cells)).chain(self.unread_tools(rows)).collect()
+        judged
+            .flat_map(|row| self.warnings_of(&row.cells))
+            .chain(self.unread_tools(rows))
+            .chain(unread_template_options(rows))
+            .collect()
     }
 
     fn unread_tools(&self, rows: &[Row]) -> Option<String> {
@@ -276,6 +280,12 @@ impl<'run> RowReader<'run> {
     fn unpadded<'row>(&self, cell: &'row Cell) -> Cow<'row, Cell> {
         if self.format == Format::Parquet { Cow::Owned(cell.without_padding()) } else { Cow::Borrowed(cell) }
     }
+}
+
+/// TRL passes this column to the chat template.
+fn unread_template_options(rows: &[Row]) -> Option<String> {
+    rows.iter().find_map(|row| row.cells.field("chat_template_kwargs").ok()?.filter(|cell| !cell.is_blank()))?;
+    Some("the `chat_template_kwargs` column does not reach the template: `data.thinking` serves all rows".into())
 }
 
 impl PromptSource<'_> {

@@ -19,6 +19,9 @@ pub struct Message {
     pub name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    /// A reply with `"weight": 0`, which `[sft]` reads but does not learn.
+    #[serde(skip)]
+    pub is_masked: bool,
 }
 
 impl Message {

@@ -177,9 +177,30 @@ fn reasoning_that_the_template_drops_earns_a_warning() {
     let in_content = json!({"role": "assistant", "content": "<think>Hm</think>A"});
     assert_eq!(warnings(CHAT, in_content.clone()), "");
     assert!(warnings(&CHAT.replace("m.content", "m.content.split('</think>')[-1]"), in_content).contains("reasoning"));
-    assert!(
-        warnings(CHAT, json!({"role": "assistant", "content": "A", "reasoning_content": "Hm"})).contains("reasoning")
+    for key in ["reasoning_content", "reasoning", "thinking"] {
+        assert!(warnings(CHAT, json!({"role": "assistant", "content": "A", key: "Hm"})).contains("reasoning"), "{key}");
+    }
+}
+
+#[test]
+fn a_reply_of_weight_zero_is_read_but_not_learned() {
+    let mut messages = chat(&["A", "B", "C", "D"]);
+    messages[1]["weight"] = 0.into();
+    messages[3]["weight"] = 1.into();
+    assert_eq!(
+        Reader::new(CHAT).learned(json!({"messages": messages})),
+        ["<s>user:A</s>;<s>assistant:B</s>;<s>user:C</s>;<s>assistant:«D</s>»"]
     );
+}
+
+#[test]
+fn one_sharegpt_row_is_not_read_as_a_column() {
+    let reader = Reader::new(CHAT);
+    let path = reader.folder.path().join("one.jsonl");
+    let row = json!({"conversations": [{"from": "human", "value": "A"}, {"from": "gpt", "value": "B"}]});
+    std::fs::write(&path, row.to_string()).unwrap();
+    let dataset = reader.load_file(path.to_str().unwrap(), Split::Train).unwrap();
+    assert_eq!(reader.marked(&dataset.problems[0]), ["<s>user:A</s>;<s>assistant:«B</s>»"]);
 }
 
 #[test]

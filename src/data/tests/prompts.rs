@@ -98,6 +98,12 @@ fn a_role_that_the_template_drops_is_found_in_any_row() {
 }
 
 #[test]
+fn a_rows_own_template_options_earn_a_warning() {
+    let row = json!({"question": "dad", "answer": 1, "chat_template_kwargs": {"enable_thinking": false}});
+    assert!(with_template(USER_ONLY, &row.to_string(), "").unwrap().warnings.concat().contains("`data.thinking`"));
+}
+
+#[test]
 fn a_prefill_starts_the_reply() {
     let turns = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
     let plain = format!("{turns}{{% if add_generation_prompt %}}<s>assistant:{{% endif %}}");
