@@ -81,12 +81,23 @@ def use(tools: Tools, name: str, arguments: Json) -> tuple[str, bool]:
     try:
         if name not in tools:
             raise LookupError(f"there is no tool {name!r}; the tools are {', '.join(tools)}")
-        return str(settle(tools[name](**arguments))), False
+        return text_of(settle(tools[name](**arguments))), False
     except SystemExit as error:
         # As when a tool runs the model's code. Failing the episode would spare the model its reward.
         return str({"error": describe_exit(error)}), True
     except Exception as error:  # noqa: BLE001
         return str({"error": str(error) or type(error).__name__}), True
+
+
+def text_of(result: Any) -> str:
+    """As in TRL, a result may be a list of content parts."""
+    parts = result if isinstance(result, list) else []
+    kinds = {str(part.get("type")) if isinstance(part, dict) else None for part in parts}
+    if kinds == {"text"}:
+        return "".join(part["text"] for part in parts)
+    if kinds in ({"image"}, {"image", "text"}):
+        raise Mistake("a part has the type 'image': images are not supported")
+    return str(result)
 
 
 def schemas_of(tools: Tools) -> list[Json]:
@@ -139,7 +150,7 @@ class EnvironmentAgent:
         row = {key: value for key, value in episode["row"].items() if self.columns is None or key in self.columns}
         observation = settle(environment.reset(**row))
         if observation is not None:
-            episode["messages"][-1]["content"] += str(observation)
+            episode["messages"][-1]["content"] += text_of(observation)
         failures = converse(episode, self.tools(environment), self.schemas)
         score = read_score(settle(environment.get_reward()) if self.has_reward else None, {}, {})
         # One that raised is not used again.

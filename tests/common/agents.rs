@@ -41,7 +41,8 @@ async def fail() -> str:
 class Game:
     def reset(self, answer, **row):
         self.total = 0
-        return f" Reach {answer}."
+        text = f" Reach {answer}."
+        return text if answer == "1" else [{"type": "text", "text": text}]
 
     def add(self, a: int, b: int) -> int:
         self.total += a + b
