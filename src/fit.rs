@@ -11,6 +11,7 @@ use crate::recipe::Recipe;
 
 /// Shorter answers than this are no use to most tasks.
 const FEWEST_ADVISED_TOKENS: usize = 128;
+const LOWEST_ADVISED_RANK: usize = 8;
 const MOST_ALTERNATIVES: usize = 3;
 
 /// Plans, and tells the user the device and the plan. `setup_of` gives the work for `recipe`, or for a changed one.
@@ -45,8 +46,14 @@ pub fn plan(
             "{refusal}. No smaller setting was found to fit: choose a smaller model, or lower `data.max_prompt_tokens`"
         ));
     }
+    let adds_adapter = recipe.lora.is_none() && cures.iter().flatten().any(|change| change.starts_with("lora."));
+    let note = if adds_adapter {
+        ". A `lora` key trains an adapter, which needs about ten times the `optimizer.lr`"
+    } else {
+        ""
+    };
     let cures: Vec<String> = cures.iter().map(|changes| format!("`--set {}`", changes.join(" --set "))).collect();
-    Err(bad_input!("{refusal}. It fits with {}", cures.join(", or with ")))
+    Err(bad_input!("{refusal}. It fits with {}{note}", cures.join(", or with ")))
 }
 
 /// One key's `--set`s that may save memory, from the mildest on. Empty where the key has nothing to give.
@@ -70,6 +77,7 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
     let is_new = setup.earlier_plan.is_none();
     let answer_lengths = |from| halves(from).take_while(|&tokens| tokens >= FEWEST_ADVISED_TOKENS);
     let max_context = recipe.agent.as_ref().map(|agent| agent.max_context);
+    let lower_ranks = halves(recipe.lora().map_or(0, |lora| lora.rank)).take_while(|&rank| rank >= LOWEST_ADVISED_RANK);
     let mut knobs = vec![
         knob(true, "memory.optimizer", ["auto"]),
         knob(true, "memory.micro_batch_tokens", token_counts(memory.micro_batch_tokens)),
@@ -80,7 +88,8 @@ fn knobs(recipe: &Recipe, setup: &Setup) -> Vec<Knob> {
         knob(is_new && setup.teacher.is_some(), "teacher.weights", ["q8_k", "q6_k", "q4_k"]),
         knob(is_new && trains, "loss.kl", [0]),
         knob(is_new && trains && recipe.lora.is_none(), "lora.rank", [16]),
-        knob(is_new && trains, "lora.base", ["q8_k", "q6_k", "q5_k", "q4_k"]),
+        knob(is_new && trains, "lora.base", ["q8_k", "q6_k", "q5_k", "q4_k", "q3_k"]),
+        knob(is_new && trains, "lora.rank", lower_ranks),
         knob(true, "eval.max_tokens", answer_lengths(recipe.eval.max_tokens.unwrap_or(0))),
         knob(is_new, "rollout.max_tokens", answer_lengths(recipe.rollout.max_tokens)),
         knob(is_new, "agent.max_context", answer_lengths(max_context.unwrap_or(0))),
@@ -173,8 +182,8 @@ mod tests {
     }
 
     #[test]
-    fn an_adapter_is_not_advised_to_a_recipe_that_has_one() {
-        let cures = advice(5.0, &["lora.rank=512"]);
-        assert!(!cures.is_empty() && cures.iter().all(|cure| !cure.contains("lora.rank")), "{cures:?}");
+    fn an_adapter_is_halved_only_as_far_as_needed() {
+        let cures = advice(4.5, &["lora.rank=1024", "lora.base=q3_k"]);
+        assert!(cures.contains(&"lora.rank=512".to_owned()), "{cures:?}");
     }
 }
