@@ -25,6 +25,7 @@ pub struct Advisor {
     told_of_pool: bool,
     told_of_collapse: bool,
     told_of_truncation: bool,
+    told_of_range: bool,
     /// The whole run so far.
     steps: Vec<Sampled>,
 }
@@ -50,14 +51,24 @@ impl Advisor {
         }
     }
 
-    pub fn review_evaluation(&mut self, recipe: &Recipe, evaluation: &Evaluation) -> Option<String> {
-        first_time(evaluation.truncated > MANY_TRUNCATED, &mut self.told_of_truncation).then(|| {
-            format!(
+    pub fn review_evaluation(&mut self, recipe: &Recipe, evaluation: &Evaluation) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if first_time(evaluation.truncated > MANY_TRUNCATED, &mut self.told_of_truncation) {
+            warnings.push(format!(
                 "{:.0}% of the evaluation's answers were truncated, so its accuracy partly measures length. {}",
                 100.0 * evaluation.truncated,
                 evaluation_cure(recipe)
-            )
-        })
+            ));
+        }
+        let mut rewards = evaluation.answers.iter().filter_map(|answer| answer.reward);
+        if first_time(rewards.any(|reward| !(0.0..=1.0).contains(&reward)), &mut self.told_of_range) {
+            warnings.push(
+                "accuracy is the mean of a reward that goes outside 0 to 1, so it is no share of right answers. \
+                 `eval.reward` names another"
+                    .into(),
+            );
+        }
+        warnings
     }
 
     pub fn review(&mut self, recipe: &Recipe, batch: Option<&Batch>, metrics: &Metrics) -> Vec<String> {

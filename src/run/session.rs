@@ -191,7 +191,7 @@ impl Session<'_, '_> {
             evaluation.problems,
             percent(Some(evaluation.truncated))
         ));
-        if let Some(warning) = advisor.review_evaluation(self.trainer.recipe, evaluation) {
+        for warning in advisor.review_evaluation(self.trainer.recipe, evaluation) {
             self.progress.warn(warning);
         }
     }
