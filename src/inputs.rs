@@ -13,6 +13,7 @@ use crate::open::{Opened, Request};
 use crate::quant::Quantization;
 use crate::recipe::Recipe;
 use crate::reward::{self, Attempt, Attempts, Rewards, Score};
+use crate::run::lost_adapter_warning;
 use crate::teacher::Teacher;
 use crate::train::{ProblemSet, accuracy_reward};
 
@@ -162,6 +163,7 @@ impl<'r> Inputs<'r> {
         let (rollout, config) = (&self.recipe.rollout, &self.model.config);
         let mut warnings = self.recipe.warnings();
         warnings.extend(self.length_warning());
+        warnings.extend(lost_adapter_warning(self.recipe));
         if self.model.stored_formats().is_some() && self.recipe.lora.is_some() {
             if self.recipe.engine_format() != Quantization::NATIVE {
                 warnings.push(

@@ -47,9 +47,10 @@ impl Request<'_> {
             self.run(RunFolder::at(folder))?
         } else if is_adapter(folder) {
             self.adapter(folder, base_commit)?
-        } else if gguf::is_gguf(folder) || (gguf::has_gguf_ending(folder) && !folder.is_dir()) {
+        } else if names_gguf(name) {
             return self.gguf(name);
         } else {
+            RunFolder::at(folder).refuse_if_checkpoint()?;
             self.whole_model(name)?
         };
         if let Some(tokenizer) = self.tokenizer_folder()? {
@@ -131,6 +132,12 @@ impl Request<'_> {
         opened.model.add_overlay(Box::new(adapter));
         Ok(opened)
     }
+}
+
+/// A file here, or one on the hub.
+pub fn names_gguf(name: &str) -> bool {
+    let path = Path::new(hub::split_commit(name).0);
+    gguf::is_gguf(path) || (gguf::has_gguf_ending(path) && !path.is_dir())
 }
 
 /// An adapter that lies beside whole weights is not the folder's model.

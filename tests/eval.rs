@@ -93,6 +93,8 @@ fn a_run_evaluates_again_to_what_it_logged() {
     eval(&project, &["model"], &[]).is_refused("--model model");
     eval(&project, &["--recipe", "sums", "--model", "model", "--step", "1"], &[]).is_refused("--step needs a run");
     eval(&project, &["--recipe", "sums", "--model", "model", "--base", "model"], &[]).is_refused("--base needs a run");
+    eval(&project, &["run/checkpoints/step-000002"], &[]).is_refused("with --step N");
+    eval(&project, &["run"], &["model.name=other"]).succeeds().says("has no effect");
     eval(&project, &["run", "--out", "missing/out.jsonl"], &[]).is_refused("a folder that exists");
     for file in ["test.jsonl", "run/samples.jsonl", "run/eval.jsonl", "model/model.safetensors"] {
         eval(&project, &["run", "--out", file], &[]).is_refused("something other than answers");

@@ -7,10 +7,12 @@ use clap::Args;
 
 use super::Overrides;
 use crate::backend::{self, Device, Planned, Setup, cuda, self_test};
+use crate::conversation::Reader;
 use crate::error::bad_input;
 use crate::inputs::{Inputs, MADE_UP_ANSWER, Splits};
 use crate::model::Layout;
 use crate::recipe::{Recipe, Source};
+use crate::run::StartingAdapter;
 use crate::{console, fit};
 
 const EXAMPLES: &str = "\
@@ -62,7 +64,9 @@ impl Check {
         let (device, inputs) = backend::open_beside(recipe.device, None, || Inputs::load(&recipe, Splits::Both));
         let device = device?;
         show_device(&*device)?;
-        show_recipe(&recipe, &mut inputs?, |setup| device.plan(setup))?;
+        let mut inputs = inputs?;
+        StartingAdapter::open(&recipe, &inputs.model)?;
+        show_recipe(&recipe, &mut inputs, |setup| device.plan(setup))?;
         if self.self_test { run_self_test(&*device) } else { Ok(()) }
     }
 }
@@ -112,7 +116,10 @@ fn show_rewards(inputs: &mut Inputs<'_>) -> Result<()> {
     }
     let Some(problem) = inputs.first_scored_problem() else { return Ok(()) };
     let reference = problem.references().first().cloned();
-    for completion in [MADE_UP_ANSWER.to_owned()].into_iter().chain(reference) {
+    // An answer inside an open think block would not count.
+    let thought_end = Reader::thought_opened_by(&problem.prompt).unwrap_or_default();
+    for answer in [MADE_UP_ANSWER.to_owned()].into_iter().chain(reference) {
+        let completion = format!("{thought_end}{answer}");
         let scores = inputs.try_rewards(&completion)?;
         show(format!("Rewards for the completion {}:", console::excerpt(&completion)))?;
         let mut named = inputs.rewards.names().iter().zip(scores).skip(of_agent);

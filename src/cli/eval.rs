@@ -9,6 +9,7 @@ use clap::{ArgGroup, Args};
 use serde_json::Value;
 
 use super::Overrides;
+use super::weights::RunWeights;
 use crate::backend;
 use crate::console;
 use crate::data::Split;
@@ -17,7 +18,7 @@ use crate::inputs::{Inputs, Splits};
 use crate::interrupt::Interrupt;
 use crate::progress::Progress;
 use crate::recipe::{Recipe, Source};
-use crate::run::{Record, RunFolder, Trained, Which, load_engine};
+use crate::run::{Record, RunFolder, Trained, load_engine, lost_adapter_warning};
 use crate::train::{Graded, evaluate};
 
 const EXAMPLES: &str = "\
@@ -30,7 +31,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group(ArgGroup::new("settings").args(["run", "recipe"]).required(true).multiple(true)))]
-#[command(group(ArgGroup::new("weights").args(["run", "model"])))]
+#[command(group(ArgGroup::new("subject").args(["run", "model"])))]
 pub struct Eval {
     /// A run's folder
     run: Option<PathBuf>,
@@ -42,12 +43,8 @@ pub struct Eval {
     /// A model folder, a run or a hub id [default: the recipe's model]
     #[arg(long, value_name = "DIR|RUN|ID")]
     model: Option<String>,
-    /// Which of the run's checkpoints [default: the newest]
-    #[arg(long, value_name = "N|best", requires = "weights")]
-    step: Option<Which>,
-    /// Where a LoRA run's starting model is, if it has moved
-    #[arg(long, value_name = "DIR|ID", requires = "weights")]
-    base: Option<String>,
+    #[command(flatten)]
+    weights: RunWeights,
     /// Write every answer to this file, as JSON Lines
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -64,17 +61,17 @@ impl Eval {
             (Some(name), _) => self.overrides.apply_to(&Source::find(name)?)?,
             (None, None) => unreachable!("clap requires a run or a recipe"),
         };
-        let mut trained = run.map(|folder| Trained::open(folder, self.step)).transpose()?;
-        if let Some(trained) = &mut trained {
+        let trained = match self.run.as_deref().or(self.model.as_deref().map(Path::new)) {
+            Some(model) => self.weights.open(model, &recipe, &self.overrides)?,
+            None => self.weights.refuse_flags("the recipe's model").map(|()| None)?,
+        };
+        if let Some(trained) = &trained {
             console::note(format!("Evaluating step {}", trained.step));
-            if let Some(base) = &self.base {
-                trained.set_base(base)?;
-            } else if trained.has_lost_base() && Path::new(&recipe.model.name).exists() {
-                // A project that moved took its recipe and its model along. The weights' hash tells if this is it.
-                trained.set_base(&recipe.model.name)?;
+        } else {
+            if let Some(name) = &self.model {
+                recipe.model.name.clone_from(name);
             }
-        } else if let Some(name) = &self.model {
-            recipe.model.name.clone_from(name);
+            lost_adapter_warning(&recipe).iter().for_each(console::warn);
         }
         if let Some(warning) = recipe.eval.warning() {
             console::warn(warning);
@@ -98,19 +95,14 @@ impl Eval {
     }
 
     fn run_folder(&self) -> Result<Option<RunFolder>> {
-        let Some(path) = self.run.as_deref().or(self.model.as_deref().map(Path::new)) else { return Ok(None) };
-        let (folder, shown) = (RunFolder::at(path), path.display());
+        let Some(path) = &self.run else { return Ok(None) };
+        let shown = path.display();
+        let folder = RunFolder::at(path);
         if folder.holds_run() {
-            Ok(Some(folder))
-        } else if self.run.is_some() {
-            Err(bad_input!("{shown} is not a run folder: give another model as in --recipe RECIPE --model {shown}"))
-        } else if self.step.is_some() {
-            Err(bad_input!("--step needs a run, and {shown} is not a run folder"))
-        } else if self.base.is_some() {
-            Err(bad_input!("--base needs a run, and {shown} is not a run folder"))
-        } else {
-            Ok(None)
+            return Ok(Some(folder));
         }
+        folder.refuse_if_checkpoint()?;
+        Err(bad_input!("{shown} is not a run folder: give another model as in --recipe RECIPE --model {shown}"))
     }
 
     /// With the hub's data at the commit that the run used.

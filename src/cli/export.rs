@@ -103,14 +103,8 @@ impl Export {
             let format = self.format_for(&trained.recipe, &model);
             self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
         }
-        // On a GGUF's own blocks, `rollout.weights` had no effect.
-        let is_on_blocks = || trained.open_model().is_ok_and(|base| base.stored_formats().is_some());
-        if self.adapter && trained.recipe.matched() && !is_on_blocks() {
-            console::warn(format!(
-                "this run trained its adapter merged in and then rounded to {0}. Beside its base it is another model: \
-                 to deploy the trained one, export a GGUF with --quant {0}",
-                trained.recipe.rollout.weights
-            ));
+        if self.adapter {
+            trained.adapter_warnings(self.is_gguf()).iter().for_each(console::warn);
         }
         Ok(format!("step {}", trained.step))
     }
@@ -118,7 +112,7 @@ impl Export {
     /// Warns where the export is not the model that was trained.
     fn format_for(&self, recipe: &Recipe, start: &Model) -> Quantization {
         let has_quantized_base =
-            recipe.lora.is_some_and(|lora| lora.base != Quantization::NATIVE || start.stored_formats().is_some());
+            recipe.quantized_base().is_some() || (recipe.lora.is_some() && start.stored_formats().is_some());
         // A quantized base with its adapter merged in lies on no coarser grid.
         let trained = if has_quantized_base { Format::Q8K.into() } else { recipe.rollout.weights };
         let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();

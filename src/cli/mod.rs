@@ -10,6 +10,7 @@ mod report;
 mod score;
 mod serve;
 mod train;
+mod weights;
 
 use std::time::Instant;
 

@@ -7,14 +7,15 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Overrides;
+use super::weights::RunWeights;
 use crate::agent::AgentSettings;
 use crate::backend;
 use crate::console;
 use crate::conversation::Dialect;
-use crate::endpoint::{self, Access, Endpoint, Rules};
+use crate::endpoint::{self, Access, Defaults, Endpoint, Rules};
 use crate::open::Request;
 use crate::recipe::Source;
-use crate::run::{RunFolder, Trained, load_engine};
+use crate::run::{RunFolder, load_engine};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,6 +34,8 @@ pub struct Serve {
     port: u16,
     #[command(flatten)]
     overrides: Overrides,
+    #[command(flatten)]
+    weights: RunWeights,
 }
 
 impl Serve {
@@ -41,7 +44,7 @@ impl Serve {
         let source = if folder.holds_run() { Source::File(folder.recipe()) } else { Source::Defaults };
         console::note(format!("Using {source}"));
         let mut recipe = source.load_to_serve(&self.overrides.set)?;
-        let trained = folder.holds_run().then(|| Trained::open(folder, None)).transpose()?;
+        let trained = self.weights.open(&folder.path, &recipe, &self.overrides)?;
         if let Some(trained) = &trained {
             console::note(format!("Serving step {}", trained.step));
         }
@@ -69,7 +72,11 @@ impl Serve {
             load_engine(&*device, &recipe, &model, trained.as_ref(), |recipe| recipe.setup(&model.config, 1))?;
         console::note("Ready, with any API key, at this base_url:");
         console::result(&endpoint.base_url)?;
-        let (temperature, max_tokens) = (recipe.rollout.temperature as f32, recipe.rollout.max_tokens);
-        endpoint::serve(&mut *backend.engine(), &calls, &rules, temperature, max_tokens)
+        let defaults = Defaults {
+            system: recipe.data.system.as_deref(),
+            temperature: recipe.rollout.temperature as f32,
+            max_tokens: recipe.rollout.max_tokens,
+        };
+        endpoint::serve(&mut *backend.engine(), &calls, &rules, defaults)
     }
 }

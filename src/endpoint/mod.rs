@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 
 pub use pending::{Pending, Refused, Rules};
 pub use request::{ApiError, ChatRequest};
-pub use serve::serve;
+pub use serve::{Defaults, serve};
 
 use crate::error::bad_input;
 use response::Responder;

@@ -8,16 +8,19 @@ use anyhow::Result;
 use super::{Call, Pending, Rules};
 use crate::backend::Engine;
 use crate::conversation::Conversation;
+use crate::model::Message;
 use crate::rollout::{Turn, TurnScheduler};
 
-/// Until the endpoint is gone. `temperature` and `max_tokens` are for requests that name none.
-pub fn serve(
-    engine: &mut dyn Engine,
-    calls: &Receiver<Call>,
-    rules: &Rules<'_>,
-    temperature: f32,
-    max_tokens: usize,
-) -> Result<()> {
+/// For requests that name none of their own.
+#[derive(Clone, Copy)]
+pub struct Defaults<'a> {
+    pub system: Option<&'a str>,
+    pub temperature: f32,
+    pub max_tokens: usize,
+}
+
+/// Until the endpoint is gone.
+pub fn serve(engine: &mut dyn Engine, calls: &Receiver<Call>, rules: &Rules<'_>, defaults: Defaults<'_>) -> Result<()> {
     let dialect = &rules.dialect;
     let mut scheduler = TurnScheduler::new(engine, dialect.tokenizer, dialect.stop_ids);
     let mut open = BTreeMap::new();
@@ -30,7 +33,7 @@ pub fn serve(
         }
         arrived.extend(calls.try_iter());
         for call in arrived {
-            if let Some((pending, turn)) = start(call, rules, temperature, max_tokens) {
+            if let Some((pending, turn)) = start(call, rules, defaults) {
                 scheduler.submit(next_owner, turn);
                 open.insert(next_owner, pending);
                 next_owner += 1;
@@ -53,10 +56,15 @@ pub fn serve(
 }
 
 /// `None` if the request was refused.
-fn start(mut call: Call, rules: &Rules<'_>, temperature: f32, max_tokens: usize) -> Option<(Pending, Turn)> {
-    call.request.default_to_max_tokens(max_tokens);
+fn start(mut call: Call, rules: &Rules<'_>, defaults: Defaults<'_>) -> Option<(Pending, Turn)> {
+    if let Some(system) = defaults.system
+        && call.request.messages[0].role != "system"
+    {
+        call.request.messages.insert(0, Message::new("system", system));
+    }
+    call.request.default_to_max_tokens(defaults.max_tokens);
     let seed = call.request.seed.map_or_else(rand::random, |seed| seed as u64);
-    match call.request.sampling(temperature) {
+    match call.request.sampling(defaults.temperature) {
         Ok(sampling) => Pending::start(call, &Conversation::default(), rules, sampling, seed).ok(),
         Err(error) => {
             call.responder.refuse(error);

@@ -14,8 +14,10 @@ use crate::error::bad_input;
 use crate::reward::RewardSettings;
 
 /// The keys whose values may be paths.
-pub const PATHS: [&str; 6] =
-    ["model.name", "model.tokenizer", "teacher.name", "data.train", "data.eval", "reward_folder"];
+pub const PATHS: [&str; 7] =
+    ["model.name", "model.tokenizer", "lora.start", "teacher.name", "data.train", "data.eval", "reward_folder"];
+
+const NOT_A_LIST: &str = "`reward` must be a list of tables, each headed [[reward]]";
 
 /// Every table's name and keys, the top level first.
 fn tables() -> [(&'static str, &'static [&'static str]); 15] {
@@ -125,8 +127,22 @@ pub fn check_known(table: &mut Table) -> Result<()> {
     let mut keys = leaves(table).into_iter().map(|(key, _)| without_index(&key)).chain(names);
     match keys.find(|key| !known.contains(key)) {
         Some(key) => Err(bad_input!("unknown key `{key}`; {}", suggest(&key, &known))),
-        None => Ok(()),
+        None => check_tables(table),
     }
+}
+
+/// Refuses a value where a table belongs, and one table where a list of them does.
+fn check_tables(recipe: &Table) -> Result<()> {
+    for (name, keys) in &tables()[1..] {
+        match recipe.get(*name) {
+            Some(value) if *name == "reward" && !value.is_array() => return Err(bad_input!("{NOT_A_LIST}")),
+            Some(value) if *name != "reward" && !value.is_table() => {
+                return Err(bad_input!("`{name}` must be a table, with keys such as `{name}.{}`", keys[0]));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// Applies `key=value`, where the value is TOML or else a plain string.
@@ -149,7 +165,7 @@ pub fn set(recipe: &mut Table, assignment: &str) -> Result<()> {
 /// The recipe's only reward, or the one at `index`. The index after the last adds one.
 fn reward(recipe: &mut Table, index: Option<usize>) -> Result<&mut Table> {
     let default = Value::from(vec![Table::new()]);
-    let not_a_list = || bad_input!("`reward` must be a list of tables, each headed [[reward]]");
+    let not_a_list = || bad_input!("{NOT_A_LIST}");
     let rewards = recipe.entry("reward").or_insert(default).as_array_mut().ok_or_else(not_a_list)?;
     let count = rewards.len();
     let index = index.or((count <= 1).then_some(0)).filter(|&index| index <= count).ok_or_else(|| {

@@ -12,6 +12,7 @@ mod supervision;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod warnings;
 
 pub use baseline::Baseline;
 pub use builtin::Builtin;

@@ -73,7 +73,7 @@ impl Recipe {
     }
 
     pub fn lora(&self) -> Option<Lora> {
-        self.lora.map(|lora| Lora {
+        self.lora.as_ref().map(|lora| Lora {
             rank: lora.rank,
             alpha: lora.alpha.unwrap_or(2.0 * lora.rank as f64) as f32,
             merged: lora.base == Quantization::NATIVE,
@@ -81,7 +81,7 @@ impl Recipe {
     }
 
     pub fn quantized_base(&self) -> Option<Quantization> {
-        self.lora.map(|lora| lora.base).filter(|&base| base != Quantization::NATIVE)
+        self.lora.as_ref().map(|lora| lora.base).filter(|&base| base != Quantization::NATIVE)
     }
 
     pub fn engine_format(&self) -> Quantization {
@@ -138,17 +138,19 @@ pub struct ModelSettings {
     pub precision: Precision,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LoraSettings {
     pub rank: usize,
     pub alpha: Option<f64>,
     pub base: Quantization,
+    /// The run whose adapter this one starts from.
+    pub start: Option<String>,
 }
 
 impl Default for LoraSettings {
     fn default() -> Self {
-        Self { rank: 16, alpha: None, base: Quantization::NATIVE }
+        Self { rank: 16, alpha: None, base: Quantization::NATIVE, start: None }
     }
 }
 
@@ -226,7 +228,7 @@ pub enum Scale {
     None,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LossSettings {
     pub kind: LossKind,

@@ -6,12 +6,13 @@ use strsim::normalized_damerau_levenshtein as likeness;
 const LEAST_LIKENESS: f64 = 0.6;
 
 /// Our keys, with the names that TRL, peft and verl give to the same setting.
-const OTHER_NAMES: [(&str, &[&str]); 37] = [
+const OTHER_NAMES: [(&str, &[&str]); 38] = [
     ("steps", &["max_steps", "total_training_steps"]),
     ("model.name", &["model_name", "model_name_or_path", "path"]),
     ("model.precision", &["bf16", "fp16", "dtype", "torch_dtype"]),
     ("lora.rank", &["r", "lora_r", "lora_rank", "use_peft"]),
     ("lora.alpha", &["lora_alpha"]),
+    ("lora.base", &["load_in_4bit", "load_in_8bit", "quantization_config"]),
     ("data.train", &["dataset", "dataset_name", "train_dataset", "train_files"]),
     ("data.eval", &["eval_dataset", "val_files"]),
     ("data.config", &["dataset_config", "subset"]),
@@ -47,7 +48,7 @@ const OTHER_NAMES: [(&str, &[&str]); 37] = [
 ];
 
 /// Their settings that have no one key here.
-const WITHOUT_A_KEY: [(&str, &[&str]); 8] = [
+const WITHOUT_A_KEY: [(&str, &[&str]); 9] = [
     (
         "a run's length is `steps`, and one epoch is the data's rows divided by `rollout.prompts`",
         &["epoch", "epochs", "num_epochs", "num_train_epochs", "total_epochs"],
@@ -64,6 +65,7 @@ const WITHOUT_A_KEY: [(&str, &[&str]); 8] = [
         "`rollout.temperature` is training's only sampling setting; evaluation also has `eval.top_p` and `eval.top_k`",
         &["top_p", "top_k", "min_p", "repetition_penalty"],
     ),
+    ("a sequence is at most `data.max_prompt_tokens` and `rollout.max_tokens`", &["max_seq_length", "max_length"]),
     ("each answer is trained on once; `loss.updates` splits a step's answers", &["num_iterations", "ppo_epochs"]),
     ("the engine is built in; `rollout.weights` sets its format", &["use_vllm", "vllm_mode"]),
     ("every step is logged, in the run's folder", &["logging_steps"]),
@@ -95,6 +97,7 @@ fn renamed(key: &str) -> Option<&'static str> {
         // Elsewhere these are the names of the loss's settings.
         "optimizer.epsilon" => Some("optimizer.eps"),
         "optimizer.beta" => Some("optimizer.betas"),
+        "temperature" => Some("rollout.temperature"),
         "data.path" => Some("data.train"),
         _ => OTHER_NAMES.iter().find(|(_, names)| names.contains(&last_part(key))).map(|&(ours, _)| ours),
     }
@@ -142,6 +145,8 @@ mod tests {
             ("lora.r", "`lora.rank`"),
             ("rollout.top_p", "only sampling setting"),
             ("rollout.temp", "`rollout.temperature`"),
+            ("temperature", "`rollout.temperature`"),
+            ("model.load_in_4bit", "`lora.base`"),
             ("lora.dropout", "[lora] has `rank`, `alpha`"),
             ("colour", "a recipe has `seed`, `steps`"),
         ] {

@@ -106,6 +106,22 @@ fn a_setting_with_no_effect_earns_a_warning() {
         assert!(with(&[assignment]).unwrap().warnings()[0].contains("no effect"));
         assert!(with(&[assignment, "loss.updates=2"]).unwrap().warnings().is_empty());
     }
+    for (assignments, warning) in [
+        (&["sft.batch=2", "loss.mask_truncated=true"][..], "no effect with [sft]"),
+        (&["data.eval=[]", "eval.problems=5"], "[eval] has no effect"),
+        (&["teacher.name=self", "teacher.weight=0"], "the teacher has no effect"),
+        (&["reward.weight=0"], "nothing is learned"),
+        (&["lora.start=warm", "loss.kl=0.1"], "away from `lora.start`"),
+    ] {
+        let warnings = with(assignments).unwrap().warnings();
+        assert!(warnings.len() == 1 && warnings[0].contains(warning), "{warnings:?}");
+    }
+}
+
+#[test]
+fn a_value_in_place_of_a_table_is_refused_in_the_recipes_terms() {
+    assert_refused(with(&["model=mine"]), "such as `model.name`");
+    assert_refused(with(&["reward={kind='math'}"]), "[[reward]]");
 }
 
 #[test]

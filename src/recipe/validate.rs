@@ -1,13 +1,12 @@
-//! Values that are refused, and settings that earn a warning.
+//! Values that are refused.
 
 use std::fmt::Display;
 
 use anyhow::Result;
 
-use super::{LossKind, Recipe};
+use super::Recipe;
 use crate::backend::draft::DraftLimit;
 use crate::error::bad_input;
-use crate::quant::Quantization;
 
 /// Far above real use, and low enough that no product of two counts overflows.
 const LARGEST_COUNT: usize = 1 << 20;
@@ -47,7 +46,7 @@ impl Recipe {
         require(self.log.samples >= -1, "log.samples", self.log.samples, "0 or more, or -1 for all")?;
         require(!self.reward.is_empty() || self.agent.is_some(), "reward", "empty", "at least one reward")?;
         self.reward.iter().try_for_each(|reward| reward.validate(self.rollout.max_tokens))?;
-        if let Some(lora) = self.lora {
+        if let Some(lora) = &self.lora {
             require((1..=1024).contains(&lora.rank), "lora.rank", lora.rank, "from 1 to 1024")?;
             lora.alpha.map_or(Ok(()), |alpha| positive("lora.alpha", alpha))?;
         }
@@ -104,50 +103,5 @@ impl Recipe {
         require((1e-30..=1e30).contains(&optimizer.eps), "optimizer.eps", optimizer.eps, "from 1e-30 to 1e30")?;
         not_negative("optimizer.weight_decay", optimizer.weight_decay)?;
         require(optimizer.clip_norm > 0.0, "optimizer.clip_norm", optimizer.clip_norm, "above 0; inf never clips")
-    }
-
-    /// Settings that do nothing, or that are unlikely to learn.
-    pub fn warnings(&self) -> Vec<String> {
-        let (loss, rollout) = (&self.loss, &self.rollout);
-        let mut warnings = Vec::from_iter(self.eval.warning());
-        if loss.updates == 1 {
-            let reason = "with `loss.updates = 1` the ratio is always 1";
-            match loss.kind {
-                LossKind::Gspo => warnings.push(format!("`gspo` has no effect beyond `grpo`: {reason}")),
-                LossKind::Cispo => warnings.push(format!("`cispo` has no effect beyond `dapo`: {reason}")),
-                _ => {}
-            }
-            let defaults = super::LossSettings { kind: loss.kind, ..Default::default() };
-            if loss.clip_low() != defaults.clip_low() || loss.clip_high() != defaults.clip_high() {
-                warnings.push(format!("`loss.clip_low` and `loss.clip_high` have no effect: {reason}"));
-            }
-        } else if loss.kind == LossKind::Cispo && loss.clip_low.is_some() {
-            warnings.push("`loss.clip_low` has no effect: `cispo` caps the ratio only from above".into());
-        }
-        if rollout.weights == Quantization::NATIVE && rollout.matched == Some(true) {
-            warnings.push("`rollout.matched` has no effect: `native` weights are not quantized".into());
-        }
-        if let Some(base) = self.quantized_base() {
-            if ![Quantization::NATIVE, base].contains(&rollout.weights) {
-                warnings.push(format!("`rollout.weights` has no effect: the engine reads `lora.base`, in {base}"));
-            }
-        } else if rollout.needs_matching() && !self.matched() {
-            warnings.push(format!(
-                "{} rollouts stray far from an unquantized trainer; `rollout.matched = true` learns better",
-                rollout.weights
-            ));
-        }
-        let has_no_rewards = !self.reward.is_empty() && self.reward.iter().all(|reward| reward.weight == 0.0);
-        if rollout.refill > 0 && self.agent.is_none() && (has_no_rewards || rollout.answers == 1) {
-            warnings
-                .push("`rollout.refill` only costs time: no group can have signal, so all are sampled again".into());
-        }
-        if self.optimizer.lr == 0.0 {
-            warnings.push("`optimizer.lr` is 0, so the weights will not change".into());
-        }
-        if self.optimizer.warmup_steps > self.steps {
-            warnings.push("`optimizer.warmup_steps` is above `steps`, so the run never reaches `optimizer.lr`".into());
-        }
-        warnings
     }
 }

@@ -14,6 +14,7 @@ use crate::model::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Config, Layout, Naming, PEFT_PREFIX, Stored, StoredType, TensorSpec, WeightSource,
     write_safetensors,
 };
+use crate::open::names_gguf;
 use crate::{gguf, hub};
 
 impl Trained {
@@ -60,6 +61,44 @@ impl Trained {
             write_safetensors(&to.join(ADAPTER_WEIGHTS), &layout.tensors, peft_name, dtype, &weights)?;
             replace_file(&to.join(ADAPTER_CONFIG), format!("{config:#}\n"))
         })
+    }
+
+    /// What someone must know to get the trained model from the exported adapter.
+    pub fn adapter_warnings(&self, is_gguf: bool) -> Vec<String> {
+        let base = &self.base;
+        let mut warnings = Vec::new();
+        if names_gguf(base) {
+            if !is_gguf {
+                warnings.push(format!(
+                    "peft cannot load this adapter's base, {base}. Load the adapter onto the folder that `grpo export \
+                     BASE --to FOLDER` writes"
+                ));
+            }
+        } else if let Some(format) = self.recipe.quantized_base() {
+            warnings.push(format!(
+                "this adapter was trained on {base} in {format}, and fits the unquantized weights less well. Without \
+                 --adapter, the export is the trained model"
+            ));
+        }
+        // On a GGUF's own blocks, `rollout.weights` had no effect.
+        if self.recipe.matched() && !self.open_model().is_ok_and(|model| model.stored_formats().is_some()) {
+            warnings.push(format!(
+                "this run trained its adapter merged in and then rounded to {0}. Beside its base it is another model: \
+                 to deploy the trained one, export a GGUF with --quant {0}",
+                self.recipe.rollout.weights
+            ));
+        }
+        if !is_gguf && self.has_lost_base() {
+            warnings.push(format!("the adapter names {base} as its base, which is gone: --base says where it is now"));
+        }
+        if !is_gguf && self.adapter().is_ok_and(|(_, _, model)| model.wrapped) {
+            warnings.push(
+                "this base has a vision tower, so load it with AutoModelForImageTextToText: AutoModelForCausalLM \
+                 names its layers in another way"
+                    .into(),
+            );
+        }
+        warnings
     }
 
     /// peft takes a hub model's revision as a key of its own, and knows no run folders.

@@ -152,14 +152,19 @@ impl Checkpoint {
 
     pub fn restore(&self, backend: &mut dyn Backend, layout: &Layout) -> Result<()> {
         for part in PARTS {
-            let tensors = self.part(part, layout)?;
-            for spec in &layout.tensors {
-                let stored = tensors.tensor(spec)?;
-                let values = bytemuck::try_cast_slice(&stored.bytes).ok().context("a tensor is not aligned")?;
-                backend.write_state(part, spec.offset, values)?;
-            }
+            self.restore_part(part, backend, layout)?;
         }
         backend.update_weights()
+    }
+
+    pub fn restore_part(&self, part: StatePart, backend: &mut dyn Backend, layout: &Layout) -> Result<()> {
+        let tensors = self.part(part, layout)?;
+        for spec in &layout.tensors {
+            let stored = tensors.tensor(spec)?;
+            let values = bytemuck::try_cast_slice(&stored.bytes).ok().context("a tensor is not aligned")?;
+            backend.write_state(part, spec.offset, values)?;
+        }
+        Ok(())
     }
 }
 

@@ -2,6 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
+
+use crate::error::bad_input;
+
 #[derive(Clone, Debug)]
 pub struct RunFolder {
     pub path: PathBuf,
@@ -64,6 +68,19 @@ impl RunFolder {
 
     pub fn lock(&self) -> PathBuf {
         self.path.join(".lock")
+    }
+
+    /// Users take a checkpoint's folder for a model's, as it is one in other trainers.
+    pub fn refuse_if_checkpoint(&self) -> Result<()> {
+        let Some(run) = self.path.ancestors().nth(2).map(Self::at) else { return Ok(()) };
+        if !run.holds_run() || self.path.parent() != Some(&run.checkpoints()) {
+            return Ok(());
+        }
+        let (shown, run) = (self.path.display(), run.path.display());
+        Err(bad_input!(
+            "{shown} is a checkpoint, and no model: give its run, {run}, with --step N, or first write a model with \
+             `grpo export {run} --step N --to FOLDER`"
+        ))
     }
 
     /// What a new run would write over.

@@ -18,7 +18,7 @@ use super::store::Store;
 use super::summary::Summary;
 use super::superseded::Superseded;
 use super::tracker::Tracker;
-use super::{RunFolder, Trained, Which};
+use super::{RunFolder, StartingAdapter, Trained, Which};
 use crate::backend::{self, Device, DeviceChoice, MemoryPlan, Setup, StatePart, host};
 use crate::console;
 use crate::data::RowRules;
@@ -160,6 +160,7 @@ fn load_trainer<'r>(
         state = checkpoint.state;
         console::note(format!("Resuming after step {} from {}", state.step, checkpoint.path.display()));
     }
+    let starting_adapter = if earlier.is_none() { StartingAdapter::open(recipe, &inputs.model)? } else { None };
     let layout = setup.trained_layout();
     check_disk(&launch.folder, recipe, &layout, &Layout::model(&setup.config), state.step)?;
     let plan = fit::plan_aloud(device, recipe, |recipe| Setup {
@@ -170,10 +171,12 @@ fn load_trainer<'r>(
     if let Some(teacher) = inputs.teacher_model() {
         backend.load_teacher(teacher)?;
     }
-    match earlier {
-        Some(earlier) => earlier.checkpoint.restore(&mut *backend, &layout)?,
-        None if recipe.lora.is_some() => start_adapter(&mut *backend, &layout, recipe.seed)?,
-        None => {}
+    if let Some(earlier) = earlier {
+        earlier.checkpoint.restore(&mut *backend, &layout)?;
+    } else if let Some(adapter) = starting_adapter {
+        adapter.load(&mut *backend, &layout)?;
+    } else if recipe.lora.is_some() {
+        start_adapter(&mut *backend, &layout, recipe.seed)?;
     }
     let interrupt = launch.interrupt.clone();
     Ok((Trainer { recipe, backend, micro_batch_tokens: plan.micro_batch_tokens, interrupt, state }, plan))

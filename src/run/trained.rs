@@ -132,7 +132,7 @@ impl Trained {
         Ok(hub::model_folder(&self.base).with_context(|| self.needs_base())?.path)
     }
 
-    fn needs_base(&self) -> String {
+    pub(super) fn needs_base(&self) -> String {
         format!("the run needs its starting model, {} (if it has moved, give it with --base)", self.base)
     }
 
@@ -162,8 +162,7 @@ impl Trained {
         {
             let trained = if self.recipe.lora.is_some() { "adapter" } else { "run" };
             return Err(bad_input!(
-                "the weights of {} are not the ones that this {trained} was trained on: give those to `grpo export` \
-                 or `grpo eval` with --base",
+                "the weights of {} are not the ones that this {trained} was trained on: give those with --base",
                 self.base
             ));
         }

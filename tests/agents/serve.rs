@@ -141,6 +141,21 @@ fn bad_requests_get_errors_in_openais_shape_and_the_server_goes_on() {
 }
 
 #[test]
+fn a_run_is_served_with_its_system_prompt_unless_a_request_has_one() {
+    let project = Project::new(&crate::TinyModel::qwen2());
+    project.train("run", &["steps=1", "rollout.max_tokens=4", "data.system=dad dad"]).succeeds();
+    let server = Server::start(&project, "run");
+    let prompt_tokens = |system: Option<&str>| {
+        let system = system.map(|text| json!({"role": "system", "content": text}));
+        let messages: Vec<_> = system.into_iter().chain([json!({"role": "user", "content": "bab"})]).collect();
+        server.chat(&json!({"messages": messages, "max_tokens": 1}))["usage"]["prompt_tokens"].as_u64().unwrap()
+    };
+    assert_eq!(prompt_tokens(None), prompt_tokens(Some("dad dad")));
+    assert!(prompt_tokens(Some("dad")) < prompt_tokens(None));
+    project.grpo(&["serve", "run", "--step", "7"]).is_refused("no checkpoint of step 7");
+}
+
+#[test]
 fn a_run_whose_recipe_rules_out_agents_is_served_with_a_context_limit() {
     let project = Project::new(&crate::TinyModel::qwen2());
     for (run, settings) in [
