@@ -6,6 +6,7 @@ mod delta_net;
 mod encoding;
 #[cfg(test)]
 mod family_tests;
+mod fused;
 mod header;
 mod positions;
 mod read;

@@ -8,8 +8,8 @@ use super::refuse;
 use crate::model::{Model, Rope, RopeScaling, Rotary, Yarn};
 
 /// The ramp of llama.cpp's YaRN. Most of its architectures read no other from a file.
-const BETA_FAST: f64 = 32.0;
-const BETA_SLOW: f64 = 1.0;
+pub const BETA_FAST: f64 = 32.0;
+pub const BETA_SLOW: f64 = 1.0;
 
 /// Returns what `rope_freqs.weight` must hold, if the model needs it: the number that divides each pair's frequency.
 pub fn describe(model: &Model, architecture: Architecture, header: &mut Header) -> Result<Option<Vec<f32>>> {

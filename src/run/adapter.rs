@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::checkpoint::{Checkpoint, Tensors};
@@ -14,7 +14,7 @@ use crate::model::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Config, Layout, Naming, PEFT_PREFIX, Stored, StoredType, TensorSpec, WeightSource,
     write_safetensors,
 };
-use crate::open::names_gguf;
+use crate::open::{Request, names_gguf};
 use crate::{gguf, hub};
 
 impl Trained {
@@ -32,7 +32,19 @@ impl Trained {
         let (lora, checkpoint, model) = self.adapter()?;
         let layout = Layout::adapter(&model, lora.rank);
         let factors = checkpoint.part(StatePart::Weights, &layout)?;
-        gguf::write_adapter(to, &model, lora, &Finite { weights: &factors, dtype }, dtype)
+        let fused = if model.delta_net().is_some() { self.fused_in_base()? } else { Vec::new() };
+        gguf::write_adapter(to, &model, lora, &Finite { weights: &factors, dtype }, dtype, &fused)
+    }
+
+    /// llama.cpp takes an adapter only for tensors that its base has.
+    fn fused_in_base(&self) -> Result<Vec<String>> {
+        if !names_gguf(&self.base) {
+            return Ok(Vec::new());
+        }
+        let config_folder = self.config_folder()?;
+        let request = Request { files: Some(&config_folder), ..Request::default() };
+        let base = request.open(&self.base).with_context(|| self.needs_base())?.model;
+        Ok(base.gguf().map_or(Vec::new(), |weights| weights.fused().to_vec()))
     }
 
     pub fn save_adapter(&self, to: &Path, dtype: StoredType) -> Result<()> {

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::file::Metadata;
 use super::parts::Parts;
 use crate::error::bad_input;
+use crate::gguf::positions::{BETA_FAST, BETA_SLOW};
 use crate::gguf::tensor_type::TensorType;
 use crate::model::Stored;
 
@@ -148,6 +149,11 @@ fn add_delta_net(keys: &Keys<'_>, config: &mut Value) -> Result<()> {
     ] {
         config[name] = size.into();
     }
+    if let Some(recurrent) = keys.get::<Vec<bool>>("attention.recurrent_layers")? {
+        let layers = config["num_hidden_layers"].as_u64().unwrap_or_default() as usize;
+        let kind = |&is_recurrent: &bool| if is_recurrent { "linear_attention" } else { "full_attention" };
+        config["layer_types"] = recurrent.iter().take(layers).map(kind).collect();
+    }
     Ok(())
 }
 
@@ -193,12 +199,18 @@ fn rope_scaling(keys: &Keys<'_>, parts: &Parts, theta: f64, head_dim: u32) -> Re
     if kind.as_deref() == Some("yarn") && divisors.is_none() {
         let magnitude = |multiplier: f64| 1.0 + 0.1 * multiplier * factor.max(1.0).ln();
         let log_multiplier = keys.get("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
-        return Ok(json!({
+        let mut yarn = json!({
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": original_context(keys)?,
             "attention_factor": amendment * magnitude(1.0) / magnitude(log_multiplier),
-        }));
+        });
+        // For its other architectures, llama.cpp keeps the usual ramp whatever the file says.
+        if keys.architecture == "mistral3" {
+            yarn["beta_fast"] = keys.nonzero("rope.scaling.yarn_beta_fast")?.unwrap_or(BETA_FAST).into();
+            yarn["beta_slow"] = keys.nonzero("rope.scaling.yarn_beta_slow")?.unwrap_or(BETA_SLOW).into();
+        }
+        return Ok(yarn);
     }
     if factor != 1.0 && kind.as_deref() != Some("none") {
         return Err(keys.refuse("rope.scaling.type", "RoPE is scaled only as in YaRN or Llama 3"));

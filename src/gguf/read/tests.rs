@@ -11,8 +11,9 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::error::BadInput;
+use crate::gguf::fused::FUSIONS;
 use crate::gguf::{tensors, write};
-use crate::model::{Layout, Mixer, StoredType, WeightSource, fixture};
+use crate::model::{Layout, Mixer, RopeScaling, StoredType, WeightSource, fixture};
 use crate::quant::{self, Quantization};
 use crate::tiny_model::TinyModel;
 
@@ -137,6 +138,61 @@ fn qwen35_comes_back_with_its_value_heads_in_order() {
     *decay = QTensor::quantize(&decay.dequantize(&Device::Cpu).unwrap().neg().unwrap(), GgmlDType::F32).unwrap();
     contents.write(&other);
     assert!(refusal(&other).contains("`blk.0.ssm_a` has a value that is not negative"));
+}
+
+#[test]
+fn fused_tensors_and_a_list_of_recurrent_layers_give_the_same_model() {
+    let exported = Exported::of(&TinyModel::qwen35().byte_level());
+    let mut contents = exported.contents();
+    for fusion in &FUSIONS {
+        let parts = fusion.parts.map(|part| {
+            let at = contents.tensors.iter().position(|(name, _)| *name == format!("blk.0.{part}")).unwrap();
+            contents.tensors.remove(at).1.dequantize(&Device::Cpu).unwrap()
+        });
+        let stacked = candle_core::Tensor::cat(&parts, 0).unwrap();
+        contents
+            .tensors
+            .push((format!("blk.0.{}", fusion.fused), QTensor::quantize(&stacked, GgmlDType::F32).unwrap()));
+    }
+    contents.keys.insert("qwen35.full_attention_interval".into(), Value::U32(4));
+    contents
+        .keys
+        .insert("qwen35.attention.recurrent_layers".into(), Value::Array([true, false].map(Value::Bool).into()));
+    contents.write(&exported.path("fused.gguf"));
+
+    let [separate, fused] = ["model.gguf", "fused.gguf"].map(|name| open(&exported.path(name), None).unwrap());
+    assert_eq!(fused.config, separate.config);
+    assert_eq!(fused.gguf().unwrap().fused(), ["blk.0.attn_qkv_gate.weight", "blk.0.ssm_beta_alpha.weight"]);
+    for spec in &Layout::model(&fused.config).tensors {
+        assert!(fused.tensor(spec).unwrap().bytes == separate.tensor(spec).unwrap().bytes, "{}", spec.name);
+    }
+
+    contents.keys.insert("qwen35.ssm.time_step_rank".into(), Value::U32(16));
+    contents.write(&exported.path("short.gguf"));
+    assert!(refusal(&exported.path("short.gguf")).contains("is too small"));
+}
+
+#[test]
+fn yarns_ramp_is_read_where_llama_cpp_reads_it() {
+    let exported = Exported::of(&TinyModel::llama().byte_level());
+    let beta_fast = |architecture: &str| {
+        let mut contents = exported.contents();
+        let rename = |(key, value): (String, Value)| (key.replace("llama.", &format!("{architecture}.")), value);
+        contents.keys = contents.keys.into_iter().map(rename).collect();
+        contents.keys.insert("general.architecture".into(), Value::String(architecture.into()));
+        contents.tensors.retain(|(name, _)| name != config::ROPE_DIVISORS);
+        for (key, value) in
+            [("type", Value::String("yarn".into())), ("factor", Value::F32(4.0)), ("yarn_beta_fast", Value::F32(2.0))]
+        {
+            contents.keys.insert(format!("{architecture}.rope.scaling.{key}"), value);
+        }
+        contents.write(&exported.path("yarn.gguf"));
+        let model = open(&exported.path("yarn.gguf"), None).unwrap();
+        let scaling = model.config.layers[0].attention().unwrap().rotary.rope.unwrap().scaling;
+        let RopeScaling::Yarn(yarn) = scaling else { panic!("{scaling:?}") };
+        yarn.beta_fast
+    };
+    assert_eq!([beta_fast("mistral3"), beta_fast("llama")], [2.0, 32.0]);
 }
 
 #[test]

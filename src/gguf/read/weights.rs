@@ -133,6 +133,11 @@ impl Weights {
         hash_of_tensors(self.parts.tensors.values().filter_map(|placed| self.parts.bytes(placed)))
     }
 
+    /// The names of the tensors that hold two matrices each.
+    pub fn fused(&self) -> &[String] {
+        &self.parts.fused
+    }
+
     pub fn are_whole(&self) -> bool {
         self.parts.are_whole()
     }
