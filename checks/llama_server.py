@@ -11,6 +11,9 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+# For the mean gap. Beside quantized weights llama.cpp rounds activations to 8 bits.
+QUANTIZED_LIMIT = 0.05
+
 Post = Callable[[str, dict[str, Any]], Any]
 
 
@@ -45,3 +48,21 @@ def serve(model: pathlib.Path, slots: int = 1, flags: Sequence[str] = ()) -> Ite
             yield post
         finally:
             server.terminate()
+
+
+def logprob(post: Post, context: list[int], token: int, batched: bool = False) -> float | None:
+    """None for a token that is only part of a character, which the server cannot report."""
+    if "\ufffd" in post("detokenize", {"tokens": [token]})["content"]:
+        return None
+    forced = {"logit_bias": [[token, 1e4]], "temperature": 0, "n_predict": 1, "n_probs": 1, "cache_prompt": not batched}
+    (reported,) = post("completion", {"prompt": context, **forced})["completion_probabilities"]
+    assert reported["id"] == token
+    return float(reported["logprob"])
+
+
+def gaps_to_llama_cpp(post: Post, sample: dict[str, Any], batched: bool = False) -> list[float]:
+    answer, gaps = sample["completion_ids"], []
+    for index, ours in enumerate(sample["logprobs"]):
+        if (theirs := logprob(post, sample["prompt_ids"] + answer[:index], answer[index], batched)) is not None:
+            gaps.append(abs(theirs - ours))
+    return gaps

@@ -5,8 +5,8 @@
   save    transformers writes FOLDER/model, with a vision tower, `mtp.*` tensors and a made-up tokenizer
   resume  a run that is killed and resumed ends with the bytes of one that is not
   export  transformers loads that run's model, in which only the text model has changed
-  long    over long answers, the engine's gap to transformers does not grow with position
-  gguf    llama.cpp gives the start of those answers nearly the same log-probs
+  long    over long answers, the engine's gap to transformers is no more than bf16 explains, and does not grow
+  gguf    llama.cpp gives the model's answers nearly the same log-probs
 
 Each stage needs those before it, and finds their results in FOLDER.
 Needs torch and transformers 5, and for the last stage `llama-server` on PATH.
@@ -31,8 +31,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import families
 from families import Config
-from gguf_parity import QUANTIZED_LIMIT, gaps_to_llama_cpp
-from llama_server import serve
+from gguf_harness import run
+from llama_server import QUANTIZED_LIMIT, gaps_to_llama_cpp, serve
 
 SHAPE = pathlib.Path(__file__).resolve().parents[1] / "bench/qwen3.5-0.8b.json"
 # The real one's only shard, which nothing but its index names.
@@ -58,14 +58,20 @@ TEMPLATE = (
 STEPS, QUARTERS = 4, 4
 # How much larger the gap may be in an answer's last quarter than in its first, beside f32's own rounding.
 GROWTH_LIMIT, ROUNDING = 1.25, 1e-5
+# How much larger it may be than what bf16 costs transformers itself, on the same tokens.
+BF16_MARGIN = 1.5
+
+Sample = dict[str, Any]
 
 
 def make_tokenizer(size: int) -> Any:
     """Byte-level, with runs of letters to fill the vocabulary."""
     special = ["<|im_start|>", "<|im_end|>"]
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
-    runs = (run for length in itertools.count(2) for run in itertools.product(string.ascii_lowercase, repeat=length))
-    words = ["".join(run) for run in itertools.islice(runs, size - len(tokens) - len(special))]
+    runs = (
+        letters for length in itertools.count(2) for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    words = ["".join(letters) for letters in itertools.islice(runs, size - len(tokens) - len(special))]
     vocabulary = {token: index for index, token in enumerate(tokens + words)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
     tokenizer.pre_tokenizer, tokenizer.decoder = families.qwen35_splitter(), decoders.ByteLevel()
@@ -95,34 +101,29 @@ def save(options: argparse.Namespace) -> str:
     return f"{sum(tensor.numel() for tensor in tensors.values()) / 1e6:.0f}M weights in {len(tensors)} tensors"
 
 
-def train_command(options: argparse.Namespace, run: str, settings: Config) -> list[str]:
+def train_command(options: argparse.Namespace, name: str, settings: Config) -> list[str]:
     questions = (f"What is {number} times 37? " * (1 + number % 9) for number in range(32))
     (options.folder / "train.jsonl").write_text("".join(json.dumps({"question": text}) + "\n" for text in questions))
     keys = {"device": options.device, "data.train": "train.jsonl", "log.samples": -1, **settings}
     lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
-    recipe = options.folder / f"{run}.toml"
+    recipe = options.folder / f"{name}.toml"
     recipe.write_text("\n".join([*lines, 'reward = [{ kind = "regex", pattern = "^[a-f]" }]\n']))
-    return [options.grpo, "train", "--recipe", str(recipe), "--out", str(options.folder / run)]
-
-
-def run_to_end(*command: str | pathlib.Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert not done.returncode, done.stderr[-2000:]
+    return [options.grpo, "train", "--recipe", str(recipe), "--out", str(options.folder / name)]
 
 
 def resume(options: argparse.Namespace) -> str:
     settings: Config = {"model.name": "model", "steps": STEPS, "optimizer.lr": 1e-4}
     settings |= {"rollout.prompts": 4, "rollout.answers": 4, "rollout.max_tokens": 80}
     settings |= {"checkpoint.every": 2, "checkpoint.keep": 1}
-    run_to_end(*train_command(options, "unbroken", settings))
+    run(*train_command(options, "unbroken", settings))
     command = train_command(options, "killed", settings)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
         while child.poll() is None and not any(options.folder.glob("killed/checkpoints/[!.]*")):
             time.sleep(0.01)
         child.kill()
-    killed, unbroken = (options.folder / run / "model/model.safetensors" for run in ("killed", "unbroken"))
+    killed, unbroken = (options.folder / name / "model/model.safetensors" for name in ("killed", "unbroken"))
     assert child.returncode < 0 and not killed.exists(), "the run ended before it could be killed"
-    run_to_end(*command, "--resume")
+    run(*command, "--resume")
     assert filecmp.cmp(killed, unbroken, shallow=False), "the resumed run ended with other weights"
     return f"the same weights after {STEPS} steps"
 
@@ -139,37 +140,55 @@ def export(options: argparse.Namespace) -> str:
     return f"{len(changed)} tensors changed, and the {len(before) - len(text_model)} beside the text model did not"
 
 
-def long_samples(options: argparse.Namespace) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (options.folder / "long/samples.jsonl").read_text().split("\n") if line]
+def sample_answers(options: argparse.Namespace, name: str, tokens: int, precision: str) -> list[Sample]:
+    """Those of the trained model's answers that run to `tokens`."""
+    settings: Config = {"model.name": "unbroken/model", "model.precision": precision, "lora.rank": 8}
+    settings |= {"steps": 1, "optimizer.lr": 0}
+    settings |= {"rollout.prompts": 1, "rollout.answers": 4, "rollout.max_tokens": tokens}
+    run(*train_command(options, name, settings))
+    samples = map(json.loads, (options.folder / name / "samples.jsonl").read_bytes().splitlines())
+    whole = [sample for sample in samples if len(sample["completion_ids"]) == tokens]
+    assert whole, "every answer stopped early"
+    return whole
 
 
 @torch.no_grad()
+def logprobs_in_transformers(model: Any, samples: list[Sample]) -> torch.Tensor:
+    """[answers, tokens]"""
+    rows = []
+    for sample in samples:
+        start = len(sample["prompt_ids"])
+        ids = torch.tensor(sample["prompt_ids"] + sample["completion_ids"], device=model.device)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1]
+        rows.append(-torch.nn.functional.cross_entropy(logits.float(), ids[start:], reduction="none").cpu())
+    return torch.stack(rows)
+
+
 def long(options: argparse.Namespace) -> str:
-    settings: Config = {"model.name": "unbroken/model", "steps": 1, "optimizer.lr": 0, "lora.rank": 8}
-    settings |= {"rollout.prompts": 1, "rollout.answers": 4, "rollout.max_tokens": options.tokens}
-    run_to_end(*train_command(options, "long", settings))
-    model, gaps = families.load(options.folder / "unbroken/model").to(options.device), []
-    for sample in long_samples(options):
-        prompt, answer = sample["prompt_ids"], sample["completion_ids"]
-        if len(answer) == options.tokens:
-            ids = torch.tensor(prompt + answer, device=options.device)
-            logits = model(input_ids=ids[None]).logits[0, len(prompt) - 1 : -1]
-            theirs = -torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none")
-            gaps.append((theirs.cpu() - torch.tensor(sample["logprobs"])).abs())
-    assert gaps, "every answer stopped early"
-    by_quarter = [float(quarter.mean()) for quarter in torch.stack(gaps).chunk(QUARTERS, dim=1)]
-    figures = f"gaps by quarter of {len(gaps)} x {options.tokens} tokens: {', '.join(f'{g:.1e}' for g in by_quarter)}"
+    samples = sample_answers(options, "long", options.tokens, "bf16")
+    model = families.load(options.folder / "unbroken/model").to(options.device)
+    exact = logprobs_in_transformers(model, samples)
+    with torch.autocast(options.device, torch.bfloat16):
+        bf16_gap = float((logprobs_in_transformers(model, samples) - exact).abs().mean())
+    gaps = (torch.tensor([sample["logprobs"] for sample in samples]) - exact).abs()
+    by_quarter = [float(quarter.mean()) for quarter in gaps.chunk(QUARTERS, dim=1)]
+    figures = (
+        f"gaps by quarter of {len(samples)} x {options.tokens} tokens: {', '.join(f'{gap:.1e}' for gap in by_quarter)};"
+        f" bf16 costs transformers {bf16_gap:.1e}"
+    )
     assert by_quarter[-1] <= GROWTH_LIMIT * by_quarter[0] + ROUNDING, figures
+    assert gaps.mean() <= BF16_MARGIN * bf16_gap, figures
     return figures
 
 
 def gguf(options: argparse.Namespace) -> str:
     file = options.folder / "model.gguf"
     file.unlink(missing_ok=True)
-    run_to_end(options.grpo, "export", options.folder / "unbroken/model", "--to", file, "--dtype", "f16")
-    starts = [sample | {"logprobs": sample["logprobs"][:80]} for sample in long_samples(options)]
+    run(options.grpo, "export", options.folder / "unbroken/model", "--to", file, "--dtype", "f16")
+    # In the file's own precision. On these weights, bf16 alone moves a log-prob by as much as the limit.
+    samples = sample_answers(options, "short", 80, "fp16")
     with serve(file) as post:
-        gaps = [gap for sample in starts for gap in gaps_to_llama_cpp(post, sample)]
+        gaps = [gap for sample in samples for gap in gaps_to_llama_cpp(post, sample)]
     figures = f"gap {statistics.mean(gaps):.4f} over {len(gaps)} tokens"
     assert statistics.mean(gaps) <= QUANTIZED_LIMIT, figures
     return figures
