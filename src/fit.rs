@@ -182,6 +182,12 @@ mod tests {
     }
 
     #[test]
+    fn an_adapter_is_not_advised_to_a_recipe_that_has_one() {
+        let cures = advice(4.0, &["lora.rank=8"]);
+        assert!(!cures.is_empty() && cures.iter().all(|cure| !cure.contains("lora.rank")), "{cures:?}");
+    }
+
+    #[test]
     fn an_adapter_is_halved_only_as_far_as_needed() {
         let cures = advice(4.5, &["lora.rank=1024", "lora.base=q3_k"]);
         assert!(cures.contains(&"lora.rank=512".to_owned()), "{cures:?}");
