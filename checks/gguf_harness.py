@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import huggingface_hub
 import transformers
@@ -84,6 +85,11 @@ def run(*command: object) -> None:
     done = subprocess.run([str(word) for word in command], capture_output=True, check=False)
     if done.returncode:
         raise SystemExit(done.stderr.decode(errors="replace"))
+
+
+def read_samples(run_folder: pathlib.Path, step: int) -> list[dict[str, Any]]:
+    samples = map(json.loads, (run_folder / "samples.jsonl").read_bytes().splitlines())
+    return [sample for sample in samples if sample["step"] == step]
 
 
 def local_copy(options: argparse.Namespace, hub_id: str) -> str | None:

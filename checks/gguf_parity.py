@@ -28,6 +28,7 @@ from gguf_harness import (
     local_copy,
     make_model,
     parse_options,
+    read_samples,
     run,
     run_cases,
 )
@@ -93,8 +94,7 @@ log.samples = -1
     dtype = ["--dtype", "f16"] if case.weights == "native" else []
     run(options.grpo, "train", "--recipe", folder / "recipe.toml", "--out", folder / "run")
     run(options.grpo, "export", folder / "run", "--step", "1", "--to", folder / "model.gguf", *dtype)
-    samples = map(json.loads, (folder / "run/samples.jsonl").read_bytes().splitlines())
-    return [sample for sample in samples if sample["step"] == steps]
+    return read_samples(folder / "run", steps)
 
 
 def run_case(options: argparse.Namespace, name: str, folder: pathlib.Path) -> bool:

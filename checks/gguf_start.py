@@ -25,6 +25,7 @@ from gguf_harness import (
     download,
     make_model,
     parse_options,
+    read_samples,
     run,
     run_cases,
 )
@@ -114,8 +115,7 @@ log.samples = -1
     )
     run(options.grpo, "train", "--recipe", folder / "recipe.toml", "--out", folder / "run")
     run(options.grpo, "export", folder / "run", "--step", "1", "--adapter", "--to", folder / "adapter.gguf")
-    logged = map(json.loads, (folder / "run/samples.jsonl").read_bytes().splitlines())
-    samples = [sample for sample in logged if sample["step"] == 2]
+    samples = read_samples(folder / "run", step=2)
     if options.widen:
         run("llama-quantize", "--allow-requantize", "--pure", base, folder / "wide.gguf", "F16")
         base = folder / "wide.gguf"

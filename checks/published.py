@@ -31,7 +31,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import families
 from families import Config
-from gguf_harness import run
+from gguf_harness import read_samples, run
 from llama_server import QUANTIZED_LIMIT, gaps_to_llama_cpp, serve
 
 SHAPE = pathlib.Path(__file__).resolve().parents[1] / "bench/qwen3.5-0.8b.json"
@@ -146,7 +146,7 @@ def sample_answers(options: argparse.Namespace, name: str, tokens: int, precisio
     settings |= {"steps": 1, "optimizer.lr": 0}
     settings |= {"rollout.prompts": 1, "rollout.answers": 4, "rollout.max_tokens": tokens}
     run(*train_command(options, name, settings))
-    samples = map(json.loads, (options.folder / name / "samples.jsonl").read_bytes().splitlines())
+    samples = read_samples(options.folder / name, step=1)
     whole = [sample for sample in samples if len(sample["completion_ids"]) == tokens]
     assert whole, "every answer stopped early"
     return whole

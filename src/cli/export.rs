@@ -13,7 +13,6 @@ use crate::gguf;
 use crate::model::{Layout, Model, ModelFiles, StoredType, WeightSource};
 use crate::open;
 use crate::quant::{Format, Quantization};
-use crate::recipe::Recipe;
 use crate::run::{Finite, RunFolder, Trained, Which};
 
 const EXAMPLES: &str = "\
@@ -100,7 +99,7 @@ impl Export {
             trained.save_adapter(&self.to, adapter_type)?;
         } else {
             let model = trained.open_model()?;
-            let format = self.format_for(&trained.recipe, &model);
+            let format = self.format_for(&trained, &model);
             self.write(&model, &*trained.weights(&model)?, format, trained.recipe.stored_type())?;
         }
         if self.adapter {
@@ -110,9 +109,9 @@ impl Export {
     }
 
     /// Warns where the export is not the model that was trained.
-    fn format_for(&self, recipe: &Recipe, start: &Model) -> Quantization {
-        let has_quantized_base =
-            recipe.quantized_base().is_some() || (recipe.lora.is_some() && start.stored_formats().is_some());
+    fn format_for(&self, run: &Trained, start: &Model) -> Quantization {
+        let recipe = &run.recipe;
+        let has_quantized_base = run.quantized_base(start, &start.config).is_some();
         // A quantized base with its adapter merged in lies on no coarser grid.
         let trained = if has_quantized_base { Format::Q8K.into() } else { recipe.rollout.weights };
         let keeps_the_runs_format = self.is_gguf() && self.dtype.is_none();

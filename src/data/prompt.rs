@@ -31,9 +31,8 @@ impl Renderer<'_> {
     pub fn add_system(self, messages: &mut Vec<Message>) {
         if let Some(system) = &self.settings.system
             && self.uses_chat()
-            && messages.first().is_some_and(|first| first.role != "system")
         {
-            messages.insert(0, Message::new("system", system));
+            Message::add_default_system(messages, system);
         }
     }
 

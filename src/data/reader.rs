@@ -216,7 +216,7 @@ impl<'run> RowReader<'run> {
         if needs.own_prompt || *row_rules == RowRules::Version1 {
             return None;
         }
-        let cell = rows.iter().find_map(|row| row.cells.field("tools").ok()?.filter(|cell| !cell.is_blank()))?;
+        let cell = first_filled(rows, "tools")?;
         if needs.own_tools {
             return Some("the `tools` column does not reach the model, which is offered `agent.tools`".to_owned());
         }
@@ -282,9 +282,13 @@ impl<'run> RowReader<'run> {
     }
 }
 
+fn first_filled<'rows>(rows: &'rows [Row], column: &str) -> Option<&'rows Cell> {
+    rows.iter().find_map(|row| row.cells.field(column).ok()?.filter(|cell| !cell.is_blank()))
+}
+
 /// TRL passes this column to the chat template.
 fn unread_template_options(rows: &[Row]) -> Option<String> {
-    rows.iter().find_map(|row| row.cells.field("chat_template_kwargs").ok()?.filter(|cell| !cell.is_blank()))?;
+    first_filled(rows, "chat_template_kwargs")?;
     Some("the `chat_template_kwargs` column does not reach the template: `data.thinking` serves all rows".into())
 }
 

@@ -57,10 +57,8 @@ pub fn serve(engine: &mut dyn Engine, calls: &Receiver<Call>, rules: &Rules<'_>,
 
 /// `None` if the request was refused.
 fn start(mut call: Call, rules: &Rules<'_>, defaults: Defaults<'_>) -> Option<(Pending, Turn)> {
-    if let Some(system) = defaults.system
-        && call.request.messages[0].role != "system"
-    {
-        call.request.messages.insert(0, Message::new("system", system));
+    if let Some(system) = defaults.system {
+        Message::add_default_system(&mut call.request.messages, system);
     }
     call.request.default_to_max_tokens(defaults.max_tokens);
     let seed = call.request.seed.map_or_else(rand::random, |seed| seed as u64);

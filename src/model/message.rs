@@ -29,6 +29,13 @@ impl Message {
         Self { role: role.to_owned(), content: Some(content.to_owned()), ..Self::default() }
     }
 
+    /// Puts a system message in front of `messages`, unless they start with their own.
+    pub fn add_default_system(messages: &mut Vec<Self>, system: &str) {
+        if messages.first().is_some_and(|first| first.role != "system") {
+            messages.insert(0, Self::new("system", system));
+        }
+    }
+
     /// The content, or nothing where it is null.
     pub fn text(&self) -> &str {
         self.content.as_deref().unwrap_or_default()

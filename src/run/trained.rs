@@ -170,7 +170,7 @@ impl Trained {
     }
 
     /// The formats that a LoRA run held its starting weights in, unless they were 16-bit.
-    pub(super) fn quantized_base(&self, base: &dyn WeightSource, config: &Config) -> Option<Formats> {
+    pub fn quantized_base(&self, base: &dyn WeightSource, config: &Config) -> Option<Formats> {
         if self.recipe.lora.is_some() {
             base.stored_formats().or_else(|| Some(Formats::new(self.recipe.quantized_base()?, config)))
         } else {
