@@ -30,7 +30,7 @@ pub struct Session<'a, 'r> {
     pub saver: Saver,
     pub progress: Progress,
     pub summary: Summary,
-    /// The step of the newest checkpoint, or 0.
+    /// The step of the newest checkpoint, which may still be being written, or 0.
     pub saved_step: u64,
 }
 
@@ -174,7 +174,7 @@ impl Session<'_, '_> {
 
     fn prune_answers(&self) -> Result<()> {
         self.lock.check()?;
-        SavedAnswers(&self.lock.folder).prune()
+        SavedAnswers(&self.lock.folder).prune(self.saved_step)
     }
 
     fn announce(&self, evaluation: &Evaluation, advisor: &mut Advisor) {
