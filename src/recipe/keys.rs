@@ -17,6 +17,22 @@ use crate::reward::RewardSettings;
 pub const PATHS: [&str; 7] =
     ["model.name", "model.tokenizer", "lora.start", "teacher.name", "data.train", "data.eval", "reward_folder"];
 
+/// The keys whose values are one of a few names.
+pub const CHOICES: [&str; 12] = [
+    "device",
+    "memory.optimizer",
+    "model.precision",
+    "lora.base",
+    "rollout.weights",
+    "rollout.kv",
+    "reward.kind",
+    "teacher.weights",
+    "loss.kind",
+    "loss.scale",
+    "optimizer.schedule",
+    "log.tracker",
+];
+
 const NOT_A_LIST: &str = "`reward` must be a list of tables, each headed [[reward]]";
 
 /// Every table's name and keys, the top level first.

@@ -121,26 +121,30 @@ impl Source {
 const PASTE_HINT: &str = "The file has no-break spaces or curly quotes, as pasted text may: TOML needs plain ones";
 const BACKSLASH_HINT: &str = "Put text that has backslashes in single quotes, as in '\\boxed{}' or 'C:\\data'";
 
-/// Checks the keys, lowers the case of named choices, and makes paths absolute from `folder`.
+/// Checks the keys, spells named choices one way, and makes paths absolute from `folder`.
 fn tidy(table: &mut Table, folder: &Path) -> Result<()> {
-    const CHOICES: [&str; 9] =
-        ["device", "optimizer", "precision", "weights", "kv", "kind", "scale", "schedule", "tracker"];
     keys::check_known(table)?;
+    spell_choices(table);
     for (key, text) in keys::strings(table) {
         let is_path = keys::PATHS.contains(&key.as_str()) || (key == "python" && text.contains('/'));
         // In double quotes TOML reads \boxed, \frac and data\train as control characters, without complaint.
         if text.contains(['\x08', '\x0c']) || (is_path && text.contains(char::is_control)) {
             return Err(bad_input!("`{key}` is {text:?}: a backslash became a control character. {BACKSLASH_HINT}"));
         }
-        if CHOICES.iter().any(|choice| key.rsplit('.').next() == Some(choice)) {
-            text.make_ascii_lowercase();
-        } else if is_path
-            && let Some(path) = local_path(text, folder, key.ends_with(".name") || key == "model.tokenizer")
-        {
+        if is_path && let Some(path) = local_path(text, folder, key.ends_with(".name") || key == "model.tokenizer") {
             *text = path.into_os_string().into_string().map_err(|path| bad_input!("{path:?} is not UTF-8"))?;
         }
     }
     Ok(())
+}
+
+/// Makes named choices lower-case text. A number or a boolean becomes text too, so that its refusal lists the names.
+fn spell_choices(table: &mut Table) {
+    for (key, value) in keys::leaves(table) {
+        if keys::CHOICES.contains(&keys::without_index(&key).as_str()) {
+            *value = value.as_str().map_or_else(|| value.to_string(), str::to_ascii_lowercase).into();
+        }
+    }
 }
 
 /// `None` for what is not on this machine: an address, built-in data, or a hub id.

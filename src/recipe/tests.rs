@@ -82,6 +82,16 @@ fn a_bad_value_names_its_key() {
 }
 
 #[test]
+fn a_number_or_a_boolean_for_a_named_choice_is_told_the_names() {
+    for (assignment, name) in
+        [("loss.scale=false", "`none`"), ("rollout.kv=8", "`int8`"), ("log.tracker=true", "`wandb`")]
+    {
+        assert_refused(with(&[assignment]), name);
+    }
+    assert!(with(&["data.train=['a.csv', 'b.csv']", "data.weights=[3, 1]"]).is_ok());
+}
+
+#[test]
 fn set_takes_toml_or_plain_text() {
     let recipe = with(&["data.system=Say x=1, or 2", "rollout.weights=Q4_K", "rollout.stop=['\\n', \"\\n\"]"]).unwrap();
     assert_eq!(recipe.data.system.unwrap(), "Say x=1, or 2");
