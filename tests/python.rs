@@ -136,6 +136,11 @@ def finish(): note()"#;
     let id = &tracked[0][0];
     let wanted = json!([[id, 2], eval(0), train(1), eval(1), eval(2), train(2), [], [id, 3], eval(3), train(3), []]);
     assert_eq!(Value::from(tracked), wanted);
+
+    let mut untracked = project.command(&["train", "--out", "run", "--resume", "--set", "steps=4"]);
+    untracked.args(["--set", "log.tracker=none"]).env("PYTHONPATH", project.path("."));
+    Outcome::of(&mut untracked).succeeds().says("Resuming after step 3");
+    assert_eq!(Value::from(project.json_lines("tracked.jsonl")), wanted);
 }
 
 #[test]

@@ -17,6 +17,6 @@ mod warnings;
 pub use baseline::Baseline;
 pub use builtin::Builtin;
 pub use evaluation::EvalSettings;
-pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule};
+pub use settings::{LossKind, LossSettings, OptimizerSettings, Recipe, Scale, Schedule, TrackerKind};
 pub use source::Source;
 pub use supervision::{SftSettings, TeacherSettings};

@@ -326,18 +326,19 @@ impl Default for CheckpointSettings {
 pub struct LogSettings {
     /// -1 keeps all, with their token ids and log-probs.
     pub samples: i64,
-    pub tracker: Option<TrackerKind>,
+    pub tracker: TrackerKind,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TrackerKind {
+    None,
     Trackio,
     Wandb,
 }
 
 impl Default for LogSettings {
     fn default() -> Self {
-        Self { samples: 8, tracker: None }
+        Self { samples: 8, tracker: TrackerKind::None }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::RunFolder;
 use crate::python::{self, Module};
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, TrackerKind};
 use crate::workers::{Event, Workers};
 use crate::{console, tensorboard};
 
@@ -23,11 +23,13 @@ pub struct Tracker {
 
 impl Tracker {
     pub fn start(recipe: &Recipe, folder: &RunFolder, resumed: bool) -> Self {
-        let Some(tracker) = recipe.log.tracker else { return Self::default() };
+        if recipe.log.tracker == TrackerKind::None {
+            return Self::default();
+        }
         let start = || -> Result<Workers> {
             let folder = RunFolder::at(&folder.path.canonicalize()?);
             let setup = json!({
-                "tracker": tracker,
+                "tracker": recipe.log.tracker,
                 "folder": folder.tracker().to_string_lossy(),
                 "name": folder.path.file_name().unwrap_or_default().to_string_lossy(),
                 "config": recipe.effective_values()?,
