@@ -4,6 +4,9 @@
 // mma fragments (kv_fragments.cuh), with an online softmax of its own. The rows of a group are adjacent and run
 // together, so their prompt's pages come from device memory once, and from L2 after that.
 //
+// A large batch with many KV heads is bound by those reads from L2, and by the starts of its many short blocks. There a
+// block takes several neighbouring rows instead, with one warp each, and they share their prompt through L1.
+//
 // Several blocks may share a query's keys (decode_work.cuh), in one of two ways:
 //
 //   split-KV  as in Flash-Decoding, a small batch splits each row's pages among gridDim.z blocks
@@ -22,7 +25,7 @@ using WarpPartials = float[WARPS][SLOTS][PARTIAL_WIDTH];
 using Queries = half[SLOTS][HEAD_DIM];
 
 // The queries' slots are followed by one for each new key and each new value. Often one round prepares them all.
-constexpr int ROUND_SLOTS = THREADS / HEAD_LANES;
+constexpr int ROUND_SLOTS = ROW_THREADS / HEAD_LANES;
 constexpr bool ONE_ROUND = !DRAFTS && SLOTS + 2 <= ROUND_SLOTS;
 
 // Slots past the last repeat it, as the whole warp must take part in the sums.
@@ -32,7 +35,7 @@ DEVICE void prepare_slot(const DecodeAttentionParams& p, const Work& work, const
     const int head = is_query ? work.first_head + min(slot % BLOCK_HEADS, work.heads - 1)
                               : HEADS + work.kv_head + value * KV_HEADS;
     // Which of the row's tokens of this step it is, and which of the batch's.
-    int fed = 0, token = is_query ? work.first_member + work.member_of(slot) : blockIdx.y;
+    int fed = 0, token = is_query ? work.first_member + work.member_of(slot) : batch_row();
     if (DRAFTS) {
         const int before_tile = work.fed - work.members;
         fed = is_query ? before_tile + work.member_of(slot) : min((slot - SLOTS) / 2, work.fed - 1);
@@ -58,9 +61,9 @@ DEVICE void prepare_slot(const DecodeAttentionParams& p, const Work& work, const
 
 // Stage 1: takes the block's queries to shared memory, and the new keys and values to their pages.
 DEVICE void prepare_heads(const DecodeAttentionParams& p, const Work& work, const PageRange& range, Queries& queries) {
-    const int warps_first_slot = threadIdx.x / 32 * (32 / HEAD_LANES);
+    const int warps_first_slot = row_thread() / 32 * (32 / HEAD_LANES);
     for (int round = 0; round + warps_first_slot < SLOTS + 2 * work.fed; round += ROUND_SLOTS) {
-        prepare_slot(p, work, range, round + threadIdx.x / HEAD_LANES, queries);
+        prepare_slot(p, work, range, round + row_thread() / HEAD_LANES, queries);
         if (ONE_ROUND) break;
     }
 }
@@ -212,7 +215,7 @@ struct Destination {
 
 // Stage 3: to the output if the block is the only split, and otherwise to the workspace.
 DEVICE void merge_warps(const Work& work, const Destination& to, const WarpPartials& partials) {
-    for (int at = 4 * threadIdx.x; at < to.elements; at += 4 * THREADS) {
+    for (int at = 4 * row_thread(); at < to.elements; at += 4 * ROW_THREADS) {
         const int slot = at / HEAD_DIM, head = Work::head_of(slot), channel = at % HEAD_DIM;
         Merged merged;
         UNROLL for (int warp = 0; warp < WARPS; ++warp) {
@@ -254,10 +257,13 @@ DEVICE void prefetch_first_pages(const PageRange& range, int first_index) {
 #endif
 }
 
-KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionParams p) {
-    __shared__ __align__(16) Queries queries;
-    __shared__ __align__(16) WarpPartials partials;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+KERNEL(THREADS, RESIDENT_WARPS * 32 / THREADS) decode_attention(const DecodeAttentionParams p) {
+    __shared__ __align__(16) Queries block_queries[BLOCK_ROWS];
+    __shared__ __align__(16) WarpPartials block_partials[BLOCK_ROWS];
+    Queries& queries = block_queries[row_in_block()];
+    WarpPartials& partials = block_partials[row_in_block()];
+    const int warp = row_thread() / 32, lane = threadIdx.x % 32;
+    if (BLOCK_ROWS > 1 && batch_row() >= p.batch) return;
     const Work work(p);
     if (!work.is_needed(p.rows)) {
         // A kernel counts as done when its blocks are, so one must wait, or the next could overtake the previous.
@@ -281,7 +287,7 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionPa
     keys.fetch(older);
     values.fetch(older);
     await_previous_kernel();
-    __syncthreads();  // the queries and the new pages are whole
+    sync_row();  // the queries and the new pages are whole
     if (is_new) {
         keys.fetch(page);
         values.fetch(page);
@@ -297,10 +303,11 @@ KERNEL(THREADS, RESIDENT_WARPS / WARPS) decode_attention(const DecodeAttentionPa
     }
     let_next_kernel_start();
     attention.write(partials[warp]);
-    __syncthreads();  // every warp's partials are whole
+    sync_row();  // every warp's partials are whole
 
     const Destination destination(p, work);
     merge_warps(work, destination, partials);
+    if (BLOCK_ROWS > 1) return;  // such rows are never split
     u32* arrivals = p.arrivals + (CASCADE ? work.first_member : blockIdx.y) * gridDim.x + blockIdx.x;
     if (work.splits > 1 && arrives_last(arrivals, work.splits)) merge_splits(work, destination);
 }

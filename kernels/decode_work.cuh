@@ -12,6 +12,7 @@ struct alignas(8) CascadeMember {
 struct DecodeAttentionParams {
     const float* qkv;       // [tokens, QKV_WIDTH], as the projection left it. Without drafts, a row has one token
     const DecodeRow* rows;  // [rows]
+    int batch;              // the rows
     const u32* page_tables;
     u8* pages;                   // as in kv_page.cuh
     const float* cos_sin;        // as in head_vector.cuh
@@ -24,7 +25,19 @@ struct DecodeAttentionParams {
     const SlotSpan* spans;         // [rows], with DRAFTS: each one's tokens
 };
 
-constexpr int WARPS = THREADS / 32;
+// A block takes one row with all its warps, or BLOCK_ROWS rows with one warp each.
+constexpr int ROW_THREADS = THREADS / BLOCK_ROWS, WARPS = ROW_THREADS / 32;
+static_assert(BLOCK_ROWS == 1 || WARPS == 1 && CASCADE_ROWS == 1);
+
+DEVICE int row_in_block() { return BLOCK_ROWS > 1 ? threadIdx.x / ROW_THREADS : 0; }
+DEVICE int batch_row() { return blockIdx.y * BLOCK_ROWS + row_in_block(); }
+DEVICE int row_thread() { return BLOCK_ROWS > 1 ? threadIdx.x % ROW_THREADS : threadIdx.x; }
+
+DEVICE void sync_row() {
+    if (BLOCK_ROWS > 1) __syncwarp();
+    else __syncthreads();
+}
+
 // The N side of an mma holds MAX_SLOTS queries. A larger group of heads takes several blocks.
 static_assert(MAX_SLOTS == 8);
 constexpr int BLOCKS_PER_KV_HEAD = div_ceil(GROUP_HEADS, MAX_SLOTS);
@@ -40,7 +53,7 @@ static_assert(SLOTS <= MAX_SLOTS && !(CASCADE && DRAFTS));
 constexpr int MIN_SPLIT_PAGES = 4 * WARPS;
 
 // A row's pages are indexed as in its table: the prefix's, then its own. The grid is [KV_HEADS BLOCKS_PER_KV_HEAD
-// TILES, rows, splits]. In a cascade its last size is 1, and the members are the splits.
+// TILES, rows / BLOCK_ROWS, splits]. In a cascade its last size is 1, and the members are the splits.
 struct Work {
     int kv_head, first_head;
     int heads;  // of the BLOCK_HEADS, those that exist
@@ -56,16 +69,16 @@ struct Work {
         kv_head = head_block / BLOCKS_PER_KV_HEAD;
         first_head = kv_head * GROUP_HEADS + earlier_heads;
         heads = min(BLOCK_HEADS, GROUP_HEADS - earlier_heads);
-        row = p.rows[blockIdx.y];
+        row = p.rows[batch_row()];
         const CascadeMember member = CASCADE ? p.cascade[blockIdx.y] : CascadeMember{};
         if (DRAFTS) {
-            const SlotSpan span = p.spans[blockIdx.y];
+            const SlotSpan span = p.spans[batch_row()];
             const int earlier = blockIdx.x % TILES * POSITIONS;
             first_member = span.first + earlier;
             members = min(POSITIONS, span.count - earlier);
             fed = earlier + members;
         } else {
-            first_member = blockIdx.y - member.before;
+            first_member = batch_row() - member.before;
             members = member.before + 1 + member.after;
             fed = 1;
         }

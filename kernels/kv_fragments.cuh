@@ -14,6 +14,12 @@ struct Page {
     int tokens;  // that exist from its start on, which may be more than it holds
 };
 
+// L1 is of use only to a block's other rows.
+template <int WORDS>
+DEVICE void load_words(u32* to, const u8* from, bool valid) {
+    load_if<WORDS, BLOCK_ROWS == 1>(to, from, valid);
+}
+
 // A lane has the scores of four of a page's tokens: the columns of its accumulators in two products.
 DEVICE int lane_token(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8; }
 
@@ -34,9 +40,9 @@ struct Keys {
         const u8* own = page.bytes + key_offset(lane / 4, lane % 4 * 16);
         UNROLL for (int j = 0; j < 2; ++j) {
             UNROLL for (int word = 0; word < WORDS; word += 4)
-                load_streaming<4>(words[j] + word, own + key_offset(8 * j, 16 * word), 8 * j + lane / 4 < page.tokens);
+                load_words<4>(words[j] + word, own + key_offset(8 * j, 16 * word), 8 * j + lane / 4 < page.tokens);
         }
-        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), false), page.tokens > 0);
+        if (INT8) load_words<4>(scales, page.bytes + scale_offset(lane_token(0), false), page.tokens > 0);
     }
 
     // The first channel of a lane's pair.
@@ -60,10 +66,10 @@ struct Values {
         const u8* own = page.bytes + value_offset(lane_token(0), threadIdx.x % 32 / 4 * 4 * RUN_WORDS);
         UNROLL for (int i = 0; i < 4; ++i) {
             UNROLL for (int word = 0; word < WORDS; word += RUN_WORDS)
-                load_streaming<RUN_WORDS>(words[i] + word, own + (i % 2 + i / 2 * 8) * TOKEN_BYTES + 32 * word,
-                                          lane_token(i) < page.tokens);
+                load_words<RUN_WORDS>(words[i] + word, own + (i % 2 + i / 2 * 8) * TOKEN_BYTES + 32 * word,
+                                      lane_token(i) < page.tokens);
         }
-        if (INT8) load_streaming<4>(scales, page.bytes + scale_offset(lane_token(0), true), page.tokens > 0);
+        if (INT8) load_words<4>(scales, page.bytes + scale_offset(lane_token(0), true), page.tokens > 0);
     }
 
     // Which channel of the head a lane's channel `own` is.

@@ -2,7 +2,7 @@
 //
 // Weights are the tensor cores' A operand, so they are dequantized in registers, and a small batch, as the narrow N
 // side, wastes little. A block takes TILE_ROWS rows, TILE_TOKENS tokens and one of SPLIT_K runs of the columns. On
-// Hopper its warps are specialised: CONSUMERS warpgroups multiply, one warp produces, and one completes the norm.
+// Hopper its warps are specialised: the consumers multiply, one warp produces, and one completes the norm.
 //
 // `Tiling` on the host chooses the sizes, and lays out shared memory:
 //
@@ -12,6 +12,7 @@
 //   BARRIERS_AT  the mbarriers
 #include "matmul_epilogue.cuh"
 #include "matmul_lora.cuh"
+#include "matmul_prefetch.cuh"
 
 DEVICE void load_weights(u32 (&a)[4][4], const u8* unit) {
 #if UNIT_BITS < 16
@@ -29,17 +30,22 @@ KERNEL(THREADS, 1) matmul(const __grid_constant__ MatmulParams p) {
 #if HOPPER
     if (threadIdx.x >= CONSUMER_THREADS) {
         if (threadIdx.x == CONSUMER_THREADS) pipeline.produce();
-        if (threadIdx.x < CONSUMER_THREADS + 32) return;
+        __syncwarp();  // the product's own loads go first
+        if (threadIdx.x < CONSUMER_THREADS + 32) return prefetch_pages<32>(p);
         await_previous_kernel();
         writer.find_inv_rms<32>();
         return await_mainloop();
     }
+#else
+    // Both wait for loads of their own, while the first stages are on their way.
+    if (EPILOGUE != RESIDUAL) writer.find_inv_rms<THREADS>();
+    prefetch_pages<THREADS>(p);
 #endif
     if (EPILOGUE == RESIDUAL) writer.load_next_norm();
 
     // The first weights are in registers before the previous kernel ends.
     const int warp = threadIdx.x / 32 % WARPS;
-    int step = threadIdx.x / WARPGROUP_THREADS;
+    int step = consumer();
     float acc[TILE_TOKENS / 2];
     u32 a[SLABS][4][4];
     clear(acc);
@@ -51,10 +57,9 @@ KERNEL(THREADS, 1) matmul(const __grid_constant__ MatmulParams p) {
     let_next_kernel_start();
     if (EPILOGUE == RESIDUAL && EARLY_RESIDUAL) writer.load_residual();
     if constexpr (RANK > 0) {
-        if (k_split() == 0 && threadIdx.x < WARPGROUP_THREADS) add_low_rank_term(acc, p);
+        if (k_split() == 0 && threadIdx.x < 32 * WARPS) add_low_rank_term(acc, p);
         fence_registers(acc);
     }
-    if (EPILOGUE != RESIDUAL && !HOPPER) writer.find_inv_rms<THREADS>();
     auto consume_step = [&](bool has_weights) {
         pipeline.acquire(step);
         UNROLL for (int slab = 0; slab < SLABS; ++slab) {

@@ -149,8 +149,8 @@ struct TileWriter {
 
     // Brings all partial sums to the blocks that finish them. False in a block that has nothing to finish.
     DEVICE bool gather_partials(const float (&acc)[TILE_TOKENS / 2]) {
-        const int warp = threadIdx.x / 32, consumer = warp / WARPS;
-        float* partials = THROUGH_WORKSPACE ? workspace_partials(k_split()) : consumer_partials(consumer);
+        const int warp = threadIdx.x / 32;
+        float* partials = THROUGH_WORKSPACE ? workspace_partials(k_split()) : consumer_partials(consumer());
         // The product's columns are tokens. As `acc_column` and `acc_row`, but with the lane's part taken out, so that
         // each store's offset is a constant.
         const u32 lane_token = threadIdx.x % 4 * 2, lane_row = warp % WARPS * 16 + threadIdx.x % 32 / 4;
@@ -193,7 +193,7 @@ struct TileWriter {
 
     DEVICE void write_outputs() const {
         // Several passes load together, so that their latencies overlap.
-        constexpr int RUN = PASSES < 4 ? PASSES : 4;
+        constexpr int RUN = PASSES % 4 == 0 ? 4 : PASSES % 3 == 0 ? 3 : PASSES;
         const int row = quad_row();
         UNROLL for (int first = 0; first < PASSES; first += RUN) {
             float values[RUN][4], ups[RUN][4], token_inv_rms[RUN] = {};

@@ -23,12 +23,18 @@ struct MatmulParams {
     int tokens;
     float eps;
     // For split-K without clusters.
-    float* workspace;  // [tiles, SPLIT_K, TILE_TOKENS, ACC_STRIDE]
+    float* workspace;  // [tiles, SPLIT_K, CONSUMERS, TILE_TOKENS, ACC_STRIDE]
     u32* arrivals;     // [tiles], zero between kernels
     // With a RANK above 0, as in lora.cuh.
     const half* factors;
     const half* shrunk;
     u32 adapter_ends[MAX_ADAPTERS];
+    // For matmul_prefetch.cuh.
+    const u8* pages;          // [pool_pages, page_lines] lines
+    const u32* page_numbers;  // [prefetch_pages]
+    int pool_pages;
+    int page_lines;
+    int prefetch_pages;
 };
 
 // The grid is [SPLIT_K, tiles of tokens, tiles of rows].

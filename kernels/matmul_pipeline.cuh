@@ -10,13 +10,15 @@
 #include "warpgroup.cuh"
 #include "weight_tiles.cuh"
 
-// A consumer warpgroup covers the block's rows, one band a warp. The CONSUMERS warpgroups take the steps in turn.
+// A consumer is whole warpgroups that cover the block's rows, one band a warp. The CONSUMERS take the steps in turn.
 constexpr int WARPS = TILE_ROWS / 16;
-constexpr int CONSUMER_THREADS = WARPGROUP_THREADS * CONSUMERS;
-static_assert(32 * WARPS == WARPGROUP_THREADS && STAGES % CONSUMERS == 0 && (HOPPER || CONSUMERS == 1));
+constexpr int CONSUMER_THREADS = 32 * WARPS * CONSUMERS;
+static_assert(32 * WARPS % WARPGROUP_THREADS == 0 && STAGES % CONSUMERS == 0 && (HOPPER || CONSUMERS == 1));
 constexpr int INPUT_BYTES = SLABS * TILE_TOKENS * SLAB_ROW_BYTES;
 constexpr int WEIGHT_BYTES = WARPS * SLABS * UNIT_BYTES;
 static_assert(INPUT_BYTES + WEIGHT_BYTES <= STAGE_BYTES && STAGE_BYTES % 1024 == 0, "the swizzle repeats each KiB");
+
+DEVICE int consumer() { return CONSUMERS > 1 ? threadIdx.x / 32 / WARPS : 0; }
 
 DEVICE u8* stage_input(int step, int slab) {
     return dynamic_shared() + step % STAGES * STAGE_BYTES + slab * TILE_TOKENS * SLAB_ROW_BYTES;
@@ -59,14 +61,15 @@ struct Pipeline {
         const int slab = range.slab_of(step), band = row_tile() * WARPS;
         MBarrier* landed = step < CONSUMERS ? first_weights_full(step) : full(step);
         landed->arrive_expecting(WEIGHT_BYTES + (step < CONSUMERS ? 0 : INPUT_BYTES));
-        if (UNIT_BITS < 16) tma_load<3>(to, p.weight_map, slab, band, landed);
-        else if (EPILOGUE == SWIGLU) tma_load<5>(to, p.weight_map, band, slab, landed);
-        else tma_load<3>(to, p.weight_map, 16 * band, slab, landed);
+        if (UNIT_BITS < 16) tma_load<3>(to, p.weight_map, slab, band, landed, EVICT_FIRST);
+        else if (EPILOGUE == SWIGLU) tma_load<5>(to, p.weight_map, band, slab, landed, EVICT_FIRST);
+        else tma_load<3>(to, p.weight_map, 16 * band, slab, landed, EVICT_FIRST);
     }
 
     DEVICE void copy_input(int step) const {
         if (step < CONSUMERS) full(step)->arrive_expecting(INPUT_BYTES);
-        tma_load<3>(stage_input(step, 0), p.input_map, token_tile() * TILE_TOKENS, range.slab_of(step), full(step));
+        tma_load<3>(stage_input(step, 0), p.input_map, token_tile() * TILE_TOKENS, range.slab_of(step), full(step),
+                    EVICT_NORMAL);
     }
 
     DEVICE void start() const {

@@ -108,20 +108,34 @@ DEVICE void await_copies() {
     __syncthreads();
 }
 
-// Loads 4 or 2 words that are read once, past L1; keeps the old ones unless `valid`.
+// Loads 4 or 2 words, and keeps the old ones unless `valid`. STREAMING ones are read once, and go past L1.
+template <int WORDS, bool STREAMING>
+DEVICE void load_if(u32* to, const void* from, bool valid) {
+#define LOAD_IF(option)                                                                                           \
+    if constexpr (WORDS == 4)                                                                                     \
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" option ".v4.b32 {%0,%1,%2,%3}, [%4];}"   \
+                     : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])                                         \
+                     : "l"(from), "r"((int)valid)                                                                 \
+                     : "memory");                                                                                 \
+    else                                                                                                          \
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global" option ".v2.b32 {%0,%1}, [%2];}"         \
+                     : "+r"(to[0]), "+r"(to[1])                                                                   \
+                     : "l"(from), "r"((int)valid)                                                                 \
+                     : "memory")
+    if constexpr (STREAMING) {
+        LOAD_IF(".L1::no_allocate");
+    } else {
+        LOAD_IF("");
+    }
+}
+
 template <int WORDS>
 DEVICE void load_streaming(u32* to, const void* from, bool valid) {
-    if constexpr (WORDS == 4)
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];}"
-                     : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
-                     : "l"(from), "r"((int)valid)
-                     : "memory");
-    else
-        asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.L1::no_allocate.v2.b32 {%0,%1}, [%2];}"
-                     : "+r"(to[0]), "+r"(to[1])
-                     : "l"(from), "r"((int)valid)
-                     : "memory");
+    load_if<WORDS, true>(to, from, valid);
 }
+
+// Asks for the 128 bytes around an address, and does not wait for them.
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Programmatic dependent launch: on Hopper a kernel may start while the one before it runs. Until it has waited, it
 // may write nothing, and read only what was whole when the pass's `embed` began. That kernel is therefore launched in

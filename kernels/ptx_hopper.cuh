@@ -29,14 +29,18 @@ struct MBarrier {
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// L2's policies, as `createpolicy` encodes them.
+enum Eviction : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000 };
+
 // Starts copying one box of a tensor, given by its last two coordinates.
 template <int DIMENSIONS>
-DEVICE void tma_load(u8* to, const TensorMap& map, int inner, int outer, MBarrier* landed) {
+DEVICE void tma_load(u8* to, const TensorMap& map, int inner, int outer, MBarrier* landed, Eviction eviction) {
 #define TMA_LOAD(rank, zeros)                                                                                     \
     if (DIMENSIONS == rank)                                                                                       \
-        asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "  \
-                     "[%3], [%0, {" zeros ", %1, %2}], [%4];" ::"l"(&map), "r"(inner), "r"(outer),                \
-                     "r"(shared_address(to)), "r"(shared_address(landed)) : "memory")
+        asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"   \
+                     ".L2::cache_hint [%3], [%0, {" zeros ", %1, %2}], [%4], %5;" ::"l"(&map), "r"(inner),        \
+                     "r"(outer), "r"(shared_address(to)), "r"(shared_address(landed)), "l"((u64)eviction)         \
+                     : "memory")
     TMA_LOAD(3, "0");
     TMA_LOAD(5, "0, 0, 0");
 }
@@ -79,14 +83,17 @@ DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: 
 #define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
 #define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_64 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_128                                                                                                 \
-    NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"                                   \
-             ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_96 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_128 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_160 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_192 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define ACC_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ACC_16(i) ACC_8(i), ACC_8(i + 4)
 #define ACC_32(i) ACC_16(i), ACC_16(i + 8)
 #define ACC_64(i) ACC_32(i), ACC_32(i + 16)
+#define ACC_96(i) ACC_64(i), ACC_32(i + 32)
 #define ACC_128(i) ACC_64(i), ACC_64(i + 32)
+#define ACC_192(i) ACC_128(i), ACC_64(i + 64)
 
 // One warpgroup's d[64 x N] += a[64 x 16] b[16 x N], with a in registers and b behind a descriptor.
 template <int N, bool TRANSPOSED>
@@ -96,12 +103,14 @@ DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
         asm volatile(WGMMA(n) "{" NAMES_##n "}, " operands ";"                                                    \
                      : ACC_##n(0)                                                                                 \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
-    static_assert(N >= 8 && N <= 128 && (N & (N - 1)) == 0);
+    static_assert(N == 96 || N == 192 || N >= 8 && N <= 128 && (N & (N - 1)) == 0);
     WGMMA_CASE(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9");
     WGMMA_CASE(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13");
     WGMMA_CASE(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21");
     WGMMA_CASE(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
+    WGMMA_CASE(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
     WGMMA_CASE(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
+    WGMMA_CASE(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101");
 }
 
 // The same for N = 64, with a behind a descriptor too.

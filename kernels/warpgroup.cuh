@@ -29,7 +29,7 @@ DEVICE void copy_tile(u8* tile, const half* from, int stride, int rows, int slab
     u8* to = tile + chunk_offset<ROWS>(first, chunk);
     from += (u64)first * stride + chunk * 8;
     UNROLL for (int row = 0; row < ROWS; row += LOADERS / 8) {
-        if (ROWS < LOADERS / 8 && first >= ROWS) break;
+        if (row + LOADERS / 8 > ROWS && first + row >= ROWS) break;
         UNROLL for (int slab = 0; slab < DEPTH; ++slab)
             copy_async<16>(to + (slab * ROWS + row) * SLAB_ROW_BYTES, from + (u64)row * stride + slab * SLAB_WIDTH,
                            first + row < rows && slab < slabs);
@@ -69,9 +69,8 @@ DEVICE void gemm_rs(float (&acc)[N / 2], u32 (&a)[K_STEPS][4], const u8* b) {
 #if HOPPER
     fence_operand(a);
     wgmma_fence();
-    // More than two slabs of columns are taken two at a time.
-    constexpr int PART = N < 2 * SLAB_WIDTH ? N : 2 * SLAB_WIDTH;
-    static_assert(TRANSPOSED || PART == N);
+    // More than two slabs of b's columns are taken two at a time.
+    constexpr int PART = TRANSPOSED && N > 2 * SLAB_WIDTH ? 2 * SLAB_WIDTH : N;
     UNROLL for (int column = 0; column < N; column += PART) {
         auto& part = *(float (*)[PART / 2])(acc + column / 2);
         const u64 slabs = smem_descriptor(b + column / SLAB_WIDTH * 64 * SLAB_ROW_BYTES);

@@ -39,7 +39,7 @@ impl PassCost {
 
 /// A product takes as long for these many tokens.
 fn whole_tiles(tokens: usize) -> usize {
-    if tokens <= 128 { tokens.next_power_of_two().max(8) } else { tokens.next_multiple_of(128) }
+    [8, 16, 32, 64, 96, 128, 192].into_iter().find(|&tile| tile >= tokens).unwrap_or(tokens.next_multiple_of(128))
 }
 
 /// What one turn of the engine has learned about its drafts.
@@ -48,6 +48,8 @@ pub struct Budget {
     /// Accepted drafts, and as many as their levels promised. Older bursts count less.
     accepted: f64,
     promised: f64,
+    /// Coming bursts in which looking for drafts is not worth its time.
+    resting: usize,
 }
 
 impl Budget {
@@ -55,11 +57,28 @@ impl Budget {
     const PRIOR: f64 = 8.0;
     const DECAY: f64 = 0.8;
 
+    const REST_BURSTS: usize = 3;
+    /// Tokens a row and pass.
+    const HOPELESS: f64 = 0.02;
+
+    /// Before every burst.
+    pub fn looks_for_drafts(&mut self) -> bool {
+        let was_resting = self.resting > 0;
+        self.resting = self.resting.saturating_sub(1);
+        !was_resting
+    }
+
+    /// Text that offers next to nothing now will hardly offer more a burst later. A few rows say too little.
+    pub fn rest_if_hopeless(&mut self, rows: usize, recent: &Counts) {
+        if rows >= 32 && promise(&recent.offered) < Self::HOPELESS * recent.row_passes as f64 {
+            self.resting = Self::REST_BURSTS;
+        }
+    }
+
     /// After every burst, even one without drafts.
     pub fn observe(&mut self, counts: &Counts) {
-        let promised: f64 = counts.taken.iter().enumerate().map(|(level, &taken)| taken as f64 * chance(level)).sum();
         self.accepted = Self::DECAY * self.accepted + counts.accepted as f64;
-        self.promised = Self::DECAY * self.promised + promised;
+        self.promised = Self::DECAY * self.promised + promise(&counts.taken);
     }
 
     /// The slots, up to `most`, that give the most tokens for the time. `None` if plain decoding does. `recent` stands
@@ -86,6 +105,11 @@ impl Budget {
     }
 }
 
+/// How many of these drafts, counted by level, should hold.
+fn promise(drafts: &[usize; LEVELS]) -> f64 {
+    drafts.iter().enumerate().map(|(level, &count)| count as f64 * chance(level)).sum()
+}
+
 /// The middle of the level's range.
 fn chance(level: usize) -> f64 {
     (level as f64 + 0.5) / LEVELS as f64
@@ -108,6 +132,17 @@ mod tests {
         let budget = Budget::default();
         assert_eq!([4, 256].map(|rows| slots(&budget, rows, 2)), [Some(16), None]);
         assert_eq!([4, 256].map(|rows| slots(&budget, rows, 14)), [Some(16), Some(1024)]);
+    }
+
+    #[test]
+    fn text_without_repeats_is_searched_every_fourth_burst() {
+        let looks = |offered| {
+            let (mut budget, mut recent) = (Budget::default(), Counts { row_passes: 100, ..Counts::default() });
+            recent.offered[8] = offered;
+            let burst = |_: &usize| budget.looks_for_drafts().then(|| budget.rest_if_hopeless(100, &recent)).is_some();
+            (0..6).filter(burst).collect::<Vec<_>>()
+        };
+        assert_eq!((looks(1), looks(20)), (vec![0, 4], (0..6).collect()));
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod buffers;
 mod decode;
 mod delta_net;
 mod layers;
+mod prefetch;
 mod speculate;
 
 use std::collections::HashMap;
@@ -18,7 +19,7 @@ use super::Context;
 use super::network::Network;
 use super::ops::{DecodeAttention, Drafter, Embed, LoraShrink, Matmul, PagedPrefill, Sample, StoreKv};
 use super::runtime::{Compiler, Graph};
-use crate::backend::draft::{Budget, Counts};
+use crate::backend::draft::{Budget, Counts, PassCost};
 use crate::backend::{Append, Burst, Capacity, Engine, Row, Setup};
 use crate::model::Key;
 
@@ -35,6 +36,7 @@ pub struct EngineParts {
     delta_net: Option<DeltaNetKernels>,
     sample: Sample,
     drafter: Option<Drafter>,
+    products_cost: PassCost,
     /// Larger batches decode eagerly.
     max_graph_batch: usize,
     /// One decode step for each shape met so far.
@@ -94,6 +96,7 @@ impl EngineParts {
             ),
             lora_shrink: unmerged.map(|lora| LoraShrink::new(compiler, lora)),
             drafter: (setup.draft > 0).then(|| Drafter::new(compiler, setup.draft)),
+            products_cost: speculate::products_cost(network),
             max_graph_batch: setup.max_graph_batch,
             graphs: HashMap::new(),
             buffers,

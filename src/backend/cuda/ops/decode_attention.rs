@@ -1,10 +1,13 @@
 //! Paged attention for decoding.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 
 use super::cascade::CascadeMember;
+use super::decode_blocks::{Block, Blocks, Division};
 use super::pages::with_pages;
-use super::{Cascades, LANE_CHANNELS, PagedLayer, Workspace, are_wide};
+use super::{Cascades, PagedLayer, Workspace};
 use crate::backend::KvFormat;
 use crate::backend::cuda::runtime::{Buffer, Compiler, Gpu, Grid, Half, Kernel, Variant, device_struct, kernels};
 use crate::model::Heads;
@@ -14,6 +17,7 @@ kernels! {
     decode_attention(DecodeAttentionParams {
         qkv: Buffer<f32>,
         rows: Buffer<DecodeRow>,
+        batch: usize,
         page_tables: Buffer<u32>,
         pages: Buffer<u8>,
         cos_sin: Buffer<f32>,
@@ -29,7 +33,6 @@ kernels! {
 
 /// The queries that one block can hold.
 pub(super) const MAX_SLOTS: usize = 8;
-const MAX_SPLITS: usize = 32;
 
 device_struct! {
     /// See decode_row.cuh. All zeros is a padding row.
@@ -78,18 +81,11 @@ fn tile_positions(heads: Heads, max_fed: usize) -> usize {
     (MAX_SLOTS / heads.group()).clamp(1, max_fed)
 }
 
-/// The kernel for rows alone, at one size of block.
-struct BlockSize {
-    kernel: Kernel<DecodeAttentionParams>,
-    /// The blocks that the card runs at once.
-    wave: usize,
-}
-
 pub struct DecodeAttention {
-    /// The largest first.
-    alone: Vec<BlockSize>,
+    pub blocks: Blocks,
+    alone: HashMap<Block, Kernel<DecodeAttentionParams>>,
     in_cascades: Option<Kernel<DecodeAttentionParams>>,
-    with_drafts: Option<Kernel<DecodeAttentionParams>>,
+    with_drafts: HashMap<Block, Kernel<DecodeAttentionParams>>,
     /// The most tokens that a row feeds.
     max_fed: usize,
     heads: Heads,
@@ -105,17 +101,13 @@ impl DecodeAttention {
         longest_prefix: usize,
         draft: usize,
     ) -> Self {
-        // int8 pages take fewer registers, and go by so fast that smaller blocks pay, as their starts overlap better.
-        let (resident_warps, block_warps): (usize, &[usize]) = match kv {
-            _ if are_wide(heads) => (8, &[4]),
-            KvFormat::Native => (12, &[4]),
-            KvFormat::Int8 => (16, &[4, 2]),
-        };
         let multiprocessors = compiler.target.multiprocessors;
-        let kernel = |warps: usize, cascade_rows: usize, max_fed: usize| {
-            let variant = with_pages(Variant::new(32 * warps), heads, kv)
-                .define("RESIDENT_WARPS", resident_warps)
-                .define("EARLY_BLOCKS", 8 * multiprocessors / warps)
+        let blocks = Blocks::new(heads, kv, multiprocessors);
+        let kernel = |block: Block, cascade_rows: usize, max_fed: usize| {
+            let variant = with_pages(Variant::new(32 * block.warps), heads, kv)
+                .define("BLOCK_ROWS", block.rows)
+                .define("RESIDENT_WARPS", blocks.resident_warps)
+                .define("EARLY_BLOCKS", 8 * multiprocessors / block.warps)
                 .define("CASCADE_ROWS", cascade_rows)
                 .define("MAX_FED", max_fed)
                 .define("POSITIONS", tile_positions(heads, max_fed))
@@ -123,42 +115,34 @@ impl DecodeAttention {
                 .define("PARTIAL_WIDTH", partial_width(heads));
             compiler.kernel(&variant)
         };
-        // A smaller block pays only if it prepares its queries, the new key and the new value all at once.
-        let head_lanes = heads.dim / LANE_CHANNELS;
-        let min_threads = ((heads.group().min(MAX_SLOTS) + 2) * head_lanes).min(32 * block_warps[0]);
-        let block_size =
-            |&warps| BlockSize { kernel: kernel(warps, 1, 1), wave: resident_warps / warps * multiprocessors };
+        let each_block = |max_fed| blocks.kinds.iter().map(|&block| (block, kernel(block, 1, max_fed))).collect();
         Self {
-            alone: block_warps.iter().filter(|&warps| 32 * warps >= min_threads).map(block_size).collect(),
-            in_cascades: Cascades::can_form(heads, longest_prefix).then(|| kernel(4, Cascades::max_rows(heads), 1)),
-            with_drafts: (draft > 0).then(|| kernel(4, 1, 1 + draft)),
+            alone: each_block(1),
+            in_cascades: Cascades::can_form(heads, longest_prefix)
+                .then(|| kernel(Block::USUAL, Cascades::max_rows(heads), 1)),
+            with_drafts: if draft > 0 { each_block(1 + draft) } else { HashMap::new() },
             max_fed: 1 + draft,
+            blocks,
             heads,
             norm_eps,
         }
     }
 
-    fn blocks_per_row(&self) -> usize {
-        self.heads.kv * self.heads.group().div_ceil(MAX_SLOTS)
-    }
-
-    /// The splits of each row's pages that fill a wave of blocks. Only a small batch has more than one.
-    fn splits(&self, rows: usize, size: &BlockSize) -> usize {
-        (size.wave / (rows * self.blocks_per_row())).clamp(1, MAX_SPLITS)
-    }
-
-    /// The size whose waves of blocks are fullest.
-    fn best_block_size(&self, rows: usize) -> &BlockSize {
-        let percent_full = |size: &&BlockSize| {
-            let blocks = rows * self.blocks_per_row() * self.splits(rows, size);
-            100 * blocks / blocks.next_multiple_of(size.wave)
-        };
-        self.alone.iter().max_by_key(percent_full).expect("four warps serve every model")
-    }
-
     /// A batch too small to fill the card gains more from split-KV than from cascades.
     pub fn suits_cascades(&self, rows: usize) -> bool {
-        self.splits(rows, &self.alone[0]) == 1
+        self.blocks.split(Block::USUAL, rows).splits == 1
+    }
+
+    fn divide(&self, batch: DecodeBatch) -> Division {
+        let (blocks, rows) = (&self.blocks, batch.rows.len());
+        match batch.fed {
+            Fed::Alone => blocks.side_by_side(rows).unwrap_or_else(|| blocks.fullest(rows)),
+            Fed::InCascades(_) => Division { block: Block::USUAL, splits: 1 },
+            Fed::WithDrafts { slots, .. } => {
+                let tiles = rows.max(slots / tile_positions(self.heads, self.max_fed));
+                blocks.side_by_side(rows).unwrap_or_else(|| blocks.split(Block::USUAL, tiles))
+            }
+        }
     }
 
     pub fn attend(
@@ -170,10 +154,24 @@ impl DecodeAttention {
         output: Buffer<Half>,
         workspace: Workspace,
     ) -> Result<()> {
+        self.attend_divided(gpu, projected, (batch, self.divide(batch)), layer, output, workspace)
+    }
+
+    /// With a division that need not be the rule's for this batch.
+    pub fn attend_divided(
+        &self,
+        gpu: &Gpu,
+        projected: Buffer<f32>,
+        (batch, Division { block, splits }): (DecodeBatch, Division),
+        layer: PagedLayer,
+        output: Buffer<Half>,
+        workspace: Workspace,
+    ) -> Result<()> {
         let (heads, rows) = (self.heads, batch.rows.len());
         let mut params = DecodeAttentionParams {
             qkv: projected,
             rows: batch.rows,
+            batch: rows,
             page_tables: batch.tables,
             pages: layer.pages,
             cos_sin: layer.rotation.cos_sin,
@@ -185,33 +183,29 @@ impl DecodeAttention {
             cascade: Buffer::default(),
             spans: Buffer::default(),
         };
-        let (mut tokens, mut blocks_per_row) = (rows, self.blocks_per_row());
-        let (kernel, splits) = match batch.fed {
-            Fed::Alone => {
-                let size = self.best_block_size(rows);
-                (Some(&size.kernel), self.splits(rows, size))
-            }
+        let (mut tokens, mut blocks_per_row, mut partials) = (rows, self.blocks.head_blocks, splits);
+        let kernel = match batch.fed {
+            Fed::Alone => self.alone.get(&block),
             Fed::InCascades(Cascades { members, workspace }) => {
                 (params.workspace, params.arrivals) = (workspace.partials, workspace.arrivals);
                 params.cascade = members.first(rows);
-                (self.in_cascades.as_ref(), Cascades::max_rows(heads))
+                // A cascade's members are its splits.
+                partials = Cascades::max_rows(heads);
+                self.in_cascades.as_ref()
             }
             Fed::WithDrafts { spans, slots } => {
-                let positions = tile_positions(heads, self.max_fed);
                 (params.spans, tokens) = (spans.first(rows), slots);
-                blocks_per_row *= self.max_fed.div_ceil(positions);
-                (self.with_drafts.as_ref(), self.splits(rows.max(slots / positions), &self.alone[0]))
+                blocks_per_row *= self.max_fed.div_ceil(tile_positions(heads, self.max_fed));
+                self.with_drafts.get(&block)
             }
         };
         params.qkv = params.qkv.first(tokens * heads.qkv_width());
         params.out = params.out.first(tokens * heads.q_width());
-        if splits > 1 {
-            params.workspace = params.workspace.first(tokens * heads.query * splits * partial_width(heads));
+        if partials > 1 {
+            params.workspace = params.workspace.first(tokens * heads.query * partials * partial_width(heads));
             params.arrivals = params.arrivals.first(rows * blocks_per_row);
         }
-        // A cascade's members are its splits.
-        let depth = if matches!(batch.fed, Fed::InCascades(_)) { 1 } else { splits };
         let kernel = kernel.context("decode attention was not built for such a batch")?;
-        kernel.launch(gpu, Grid::new([blocks_per_row, rows, depth]).dependent(), params)
+        kernel.launch(gpu, Grid::new([blocks_per_row, rows.div_ceil(block.rows), splits]).dependent(), params)
     }
 }

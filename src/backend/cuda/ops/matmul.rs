@@ -34,6 +34,11 @@ kernels! {
         factors: Buffer<Half>,
         shrunk: Buffer<Half>,
         adapter_ends: [u32; MAX_ADAPTERS],
+        pages: Buffer<u8>,
+        page_numbers: Buffer<u32>,
+        pool_pages: usize,
+        page_lines: usize,
+        prefetch_pages: usize,
     });
 }
 
@@ -52,6 +57,18 @@ impl Output {
     pub fn input(self, stream: FoldedStream) -> Buffer<Half> {
         if let Self::Residual { input, .. } = self { input } else { stream.weighted }
     }
+}
+
+/// L2's.
+const LINE_BYTES: usize = 128;
+
+/// KV pages that a product asks L2 for.
+#[derive(Clone, Copy, Default)]
+pub struct Prefetch {
+    /// One layer's pool.
+    pub pages: Buffer<u8>,
+    pub page_bytes: usize,
+    pub numbers: Buffer<u32>,
 }
 
 type SharedKernel = Rc<Kernel<MatmulParams>>;
@@ -122,7 +139,7 @@ impl Matmul {
     ) -> Result<()> {
         let MatrixShape { rows, columns, epilogue, .. } = matrix.shape;
         let hopper = self.compiler.target.hopper;
-        let [token_tiles, row_tiles] = [tokens.div_ceil(tiling.tokens), rows.div_ceil(Tiling::ROWS)];
+        let [token_tiles, row_tiles] = [tokens.div_ceil(tiling.tokens), rows.div_ceil(tiling.rows)];
         // Hopper's split blocks meet in their cluster instead.
         let workspace_tiles = if tiling.split_k > 1 && !hopper { token_tiles * row_tiles } else { 0 };
         let input = output.input(stream);
@@ -144,6 +161,11 @@ impl Matmul {
             factors: matrix.low_rank.factors,
             shrunk: matrix.low_rank.shrunk,
             adapter_ends: matrix.low_rank.adapter_ends,
+            pages: matrix.prefetch.pages,
+            page_numbers: matrix.prefetch.numbers,
+            pool_pages: matrix.prefetch.pages.len().checked_div(matrix.prefetch.page_bytes).unwrap_or(0),
+            page_lines: matrix.prefetch.page_bytes / LINE_BYTES,
+            prefetch_pages: matrix.prefetch.numbers.len(),
         };
         match (epilogue, output) {
             (Epilogue::Store, Output::Store(out)) => params.out_f32 = out.first(tokens * logits_stride(rows)),
@@ -177,20 +199,21 @@ fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
         Epilogue::Residual => "RESIDUAL",
         Epilogue::SwiGlu => "SWIGLU",
     };
-    let shared = tiling.shared_layout(shape.format);
-    let variant = Variant::new(tiling.consumers * WARPGROUP_THREADS + 32 * extra_warps);
-    with_units(variant, shape.format)
+    let shared = tiling.shared_layout(shape.format, hopper);
+    let warpgroups = tiling.consumers * tiling.rows / Tiling::WARPGROUP_ROWS;
+    with_units(Variant::new(warpgroups * WARPGROUP_THREADS + 32 * extra_warps), shape.format)
         .define("EPILOGUE", epilogue)
         .define("COLUMNS", shape.columns)
         .define("LOGITS_ALIGNMENT", LOGITS_ALIGNMENT)
+        .define("LINE_BYTES", LINE_BYTES)
         .define("SLAB_WIDTH", SLAB_WIDTH)
-        .define("TILE_ROWS", Tiling::ROWS)
+        .define("TILE_ROWS", tiling.rows)
         .define("TILE_TOKENS", tiling.tokens)
         .define("SPLIT_K", tiling.split_k)
         .define("CONSUMERS", tiling.consumers)
         .define("SLABS", tiling.slabs)
         .define("STAGES", tiling.stages)
-        .define("ACC_STRIDE", Tiling::ACC_STRIDE)
+        .define("ACC_STRIDE", tiling.acc_stride())
         .define("STAGE_BYTES", shared.stage_bytes)
         .define("DSMEM_AT", shared.dsmem_at)
         .define("INV_RMS_AT", shared.inv_rms_at)
@@ -210,7 +233,7 @@ fn slab_map(matrix: Buffer<Half>, columns: usize, box_rows: usize, tiling: Tilin
 
 /// Its boxes land in shared memory as matmul_pipeline.cuh expects them.
 fn weight_map(EngineMatrix { shape, bytes, .. }: EngineMatrix, tiling: Tiling) -> Result<TensorMap> {
-    let bands = |stride| Axis { size: shape.bands(), stride, box_size: Tiling::ROWS / BAND_ROWS };
+    let bands = |stride| Axis { size: shape.bands(), stride, box_size: tiling.rows / BAND_ROWS };
     let slabs = slab_axis(shape.columns, tiling);
     match (shape.format, shape.epilogue) {
         // Each band is gathered from the gate's rows and as many of the up projection's.
@@ -220,7 +243,7 @@ fn weight_map(EngineMatrix { shape, bytes, .. }: EngineMatrix, tiling: Tiling) -
             let gate_and_up = Axis { size: 2, stride: shape.rows / 2 * row_bytes, box_size: 2 };
             TensorMap::new(bytes, SLAB_ROW_BYTES, &[rows, gate_and_up, bands(gate_rows * row_bytes), slabs])
         }
-        (UnitFormat::NATIVE, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, Tiling::ROWS, tiling),
+        (UnitFormat::NATIVE, _) => slab_map(bytes.first(shape.bytes()).cast(), shape.columns, tiling.rows, tiling),
         (format, _) => {
             let unit = format.unit_bytes();
             TensorMap::new(bytes, unit, &[Axis { stride: unit, ..slabs }, bands(slabs.size * unit)])

@@ -1,6 +1,6 @@
 //! A weight matrix as the engine holds it.
 
-use super::{LowRankTerm, SLAB_WIDTH};
+use super::{LowRankTerm, Prefetch, SLAB_WIDTH};
 use crate::backend::cuda::runtime::{Buffer, Half, Variant};
 use crate::quant::Format;
 
@@ -89,11 +89,12 @@ pub struct EngineMatrix {
     pub bytes: Buffer<u8>,
     /// Only a product reads it.
     pub low_rank: LowRankTerm,
+    pub prefetch: Prefetch,
 }
 
 impl EngineMatrix {
     pub fn new(shape: MatrixShape, bytes: Buffer<u8>) -> Self {
-        Self { shape, bytes, low_rank: LowRankTerm::default() }
+        Self { shape, bytes, low_rank: LowRankTerm::default(), prefetch: Prefetch::default() }
     }
 
     /// So many of its rows, from the start of a band on.

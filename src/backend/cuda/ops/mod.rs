@@ -8,6 +8,7 @@ mod attention;
 mod cascade;
 mod convert;
 mod decode_attention;
+mod decode_blocks;
 mod delta_buffers;
 mod delta_decode;
 mod delta_net;
@@ -36,6 +37,8 @@ pub use attention::{Attended, Attention, AttentionTile};
 pub use cascade::Cascades;
 pub use convert::Convert;
 pub use decode_attention::{DecodeAttention, DecodeBatch, DecodeRow, Fed, SlotSpan};
+#[cfg(test)]
+pub use decode_blocks::{Block, Division};
 pub use delta_buffers::{
     Chunked, DeltaChunk, DeltaRows, DeltaScratch, DeltaSegment, DeltaVectors, DeltaWeights, layer_state_bytes,
 };
@@ -48,7 +51,7 @@ pub use log_softmax::{LogSoftmax, RowScores};
 pub use lookup::Lookup;
 pub use lora_merge::LoraMerge;
 pub use lora_shrink::{LoraShrink, LowRankTerm};
-pub use matmul::{Matmul, Output};
+pub use matmul::{Matmul, Output, Prefetch};
 pub use matrix::{EngineMatrix, Epilogue, MatrixShape, UnitFormat};
 pub use paged_prefill::{PagedPrefill, PagedRows, PagedTile};
 pub use pages::{PagedLayer, StoreKv, layer_page_bytes};
@@ -78,7 +81,7 @@ pub fn logits_stride(vocab: usize) -> usize {
 }
 
 /// Such heads leave attention less room, in registers and in shared memory, and take leaner tilings on every card.
-fn are_wide(heads: Heads) -> bool {
+pub fn are_wide(heads: Heads) -> bool {
     heads.dim > 128
 }
 

@@ -1,4 +1,3 @@
-use super::Tiling;
 use crate::backend::cuda::runtime::{Buffer, Carver, Target};
 
 /// Where the blocks of a split-K product, or of split-KV attention, leave their partial results.
@@ -13,7 +12,7 @@ impl Workspace {
     /// Work is only split until it fills the card, so the card's size bounds these. They have room to spare, and
     /// the launchers check their lengths.
     pub fn carve(carver: &mut Carver, target: Target) -> Self {
-        const PARTIALS_PER_SM: usize = 4 * Tiling::MAX_TOKENS * Tiling::ACC_STRIDE;
+        const PARTIALS_PER_SM: usize = 34 << 10;
         const RESULTS_PER_SM: usize = 32;
         Self {
             partials: carver.take(target.multiprocessors * PARTIALS_PER_SM),

@@ -18,6 +18,7 @@ pub struct Card {
     /// The newest CUDA version that the driver runs, as major and minor.
     pub driver: (u32, u32),
     pub target: Target,
+    pub l2_bytes: usize,
     /// A desktop draws on it, and takes more or less of its memory as windows come and go.
     pub has_display: bool,
     /// It has no memory of its own, and uses the host's.
@@ -71,7 +72,8 @@ impl Card {
         let is_wsl = fs::read_to_string("/proc/sys/kernel/osrelease").is_ok_and(|kernel| kernel.contains("microsoft"));
         let has_display = is_wsl || context.attribute(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT)? != 0;
         let is_integrated = context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-        Ok(Some(Self { context, name, driver, target, has_display, is_integrated }))
+        let l2_bytes = context.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize;
+        Ok(Some(Self { context, name, driver, target, l2_bytes, has_display, is_integrated }))
     }
 
     /// Free and total bytes.

@@ -48,6 +48,7 @@ pub const FILES: &[(&str, &str)] = embed![
     "matmul_lora.cuh",
     "matmul_params.cuh",
     "matmul_pipeline.cuh",
+    "matmul_prefetch.cuh",
     "norm_weight.cuh",
     "paged_prefill.cu",
     "prelude.cuh",

@@ -9,7 +9,8 @@ use super::super::ops::{
     EngineMatrix, Epilogue, FoldedStream, LoraShrink, LowRankTerm, Matmul, MatrixShape, Output, Quantize, Rows, Tiling,
     UnitFormat, Workspace, logits_stride,
 };
-use super::tilings::{Case, H100, RTX_4090, distinct_cases};
+use super::super::runtime::Target;
+use super::tilings::{BASELINE_CARDS, Case, H100, distinct_cases};
 use super::*;
 
 /// Large enough that leaving it out would show.
@@ -222,11 +223,11 @@ pub fn check_folded_norm(rig: &Rig, checks: &Checks, what: &str, stream: FoldedS
 }
 
 /// A kernel depends on its matrix's columns but not on its rows, so a few blocks of rows stand for all.
-fn with_few_rows(shape: MatrixShape) -> MatrixShape {
+fn with_few_rows(Case { shape, tiling }: Case) -> MatrixShape {
     let rows = match shape.epilogue {
         // A vocabulary may end anywhere.
-        Epilogue::Store => Tiling::ROWS + 27,
-        Epilogue::Residual | Epilogue::SwiGlu => 2 * Tiling::ROWS,
+        Epilogue::Store => tiling.rows + 27,
+        Epilogue::Residual | Epilogue::SwiGlu => 2 * tiling.rows,
     };
     MatrixShape { rows, ..shape }
 }
@@ -240,7 +241,7 @@ fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case], rank: usize) {
     let bench = Bench::new(rig, checks, rank);
     let (mut shapes, mut tilings) = (Vec::new(), HashMap::<_, Vec<Tiling>>::new());
     for case in cases {
-        let shape = with_few_rows(case.shape);
+        let shape = with_few_rows(*case);
         if !tilings.contains_key(&shape) {
             shapes.push(shape);
         }
@@ -257,9 +258,12 @@ fn check_cases(rig: &Rig, checks: &Checks, cases: &[Case], rank: usize) {
     }
 }
 
-/// The Hopper path runs an H100's tilings, and the baseline a 4090's, which fit every card.
+/// The Hopper path runs an H100's tilings, and the baseline those of every other card that fit the one at hand.
 fn cases_for(card: &Card) -> Vec<Case> {
-    distinct_cases(if card.target.hopper { H100 } else { RTX_4090 })
+    let mut cases = distinct_cases(if card.target.hopper { &[H100] } else { &BASELINE_CARDS });
+    let Target { hopper, shared_bytes, .. } = card.target;
+    cases.retain(|case| case.tiling.shared_layout(case.shape.format, hopper).bytes <= shared_bytes);
+    cases
 }
 
 #[test]
@@ -295,7 +299,7 @@ fn adapters_add_their_term_in_every_tiling() {
     for card in cards() {
         let (mut cases, mut seen) = (cases_for(&card), HashSet::new());
         cases.retain(|Case { shape, tiling }| {
-            seen.insert((shape.epilogue, tiling.tokens, tiling.split_k, tiling.consumers))
+            seen.insert((shape.epilogue, tiling.rows, tiling.tokens, tiling.split_k, tiling.consumers))
         });
         check_cases(&Rig::new(&card, card.target, Precision::Bf16), &checks, &cases, 21);
     }

@@ -9,14 +9,22 @@ use super::FORMATS;
 use crate::quant::Format;
 
 pub const H100: Target = Target { architecture: 90, hopper: true, multiprocessors: 132, shared_bytes: 227 << 10 };
-pub const RTX_4090: Target = Target { architecture: 89, hopper: false, multiprocessors: 128, shared_bytes: 99 << 10 };
+/// An RTX 3090, 4090 and 5090, and an A100.
+pub const BASELINE_CARDS: [Target; 4] =
+    [baseline(86, 82, 99), baseline(89, 128, 99), baseline(120, 170, 99), baseline(80, 108, 163)];
+
+const fn baseline(architecture: u32, multiprocessors: usize, shared_kib: usize) -> Target {
+    Target { architecture, hopper: false, multiprocessors, shared_bytes: shared_kib << 10 }
+}
 
 /// Hidden size, intermediate size, heads, KV heads, head size and vocabulary.
-const MODELS: [[usize; 6]; 9] = [
+const MODELS: [[usize; 6]; 11] = [
     [1024, 3072, 16, 8, 128, 151_936],   // Qwen3-0.6B
     [2048, 6144, 16, 8, 128, 151_936],   // Qwen3-1.7B
     [2560, 9728, 32, 8, 128, 151_936],   // Qwen3-4B
     [4096, 12_288, 32, 8, 128, 151_936], // Qwen3-8B
+    [5120, 17_408, 40, 8, 128, 151_936], // Qwen3-14B
+    [5120, 25_600, 64, 8, 128, 151_936], // Qwen3-32B
     [576, 1536, 9, 3, 64, 49_152],       // SmolLM2-135M
     [960, 2560, 15, 5, 64, 49_152],      // SmolLM2-360M
     [2048, 8192, 32, 32, 64, 49_152],    // SmolLM2-1.7B
@@ -64,8 +72,8 @@ fn real_cases(target: Target) -> Vec<Case> {
 
 /// One real case for each format, epilogue and tiling that occur together: one whose pipeline wraps, if there is any.
 /// Then one for each way in which a tiling's pipeline can end, where only 16-bit and quantized weights differ.
-pub fn distinct_cases(target: Target) -> Vec<Case> {
-    let mut cases = real_cases(target);
+pub fn distinct_cases(targets: &[Target]) -> Vec<Case> {
+    let mut cases: Vec<Case> = targets.iter().copied().flat_map(real_cases).collect();
     cases.sort_by_key(|case| !case.wraps());
     let (mut kernels, mut pipelines) = (HashSet::new(), HashSet::new());
     cases.retain(|case| {
@@ -80,8 +88,8 @@ pub fn distinct_cases(target: Target) -> Vec<Case> {
 
 #[test]
 fn the_cases_have_split_k_with_a_wrapping_pipeline_in_every_format() {
-    for target in [H100, RTX_4090] {
-        let cases = distinct_cases(target);
+    for target in BASELINE_CARDS.into_iter().chain([H100]) {
+        let cases = distinct_cases(&[target]);
         for (format, split_k) in FORMATS.into_iter().flat_map(|format| [(format, 2), (format, 4)]) {
             let covers =
                 |case: &Case| case.shape.format == format.into() && case.tiling.split_k == split_k && case.wraps();
@@ -92,10 +100,10 @@ fn the_cases_have_split_k_with_a_wrapping_pipeline_in_every_format() {
 
 #[test]
 fn every_real_tiling_fits_in_shared_memory() {
-    for target in [H100, RTX_4090] {
+    for target in BASELINE_CARDS.into_iter().chain([H100]) {
         for case in real_cases(target) {
             assert!(
-                case.tiling.shared_layout(case.shape.format).bytes <= target.shared_bytes,
+                case.tiling.shared_layout(case.shape.format, target.hopper).bytes <= target.shared_bytes,
                 "{case:?} on {target:?}"
             );
         }

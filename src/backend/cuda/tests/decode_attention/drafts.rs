@@ -1,6 +1,6 @@
 //! A step in which rows feed several tokens, against plain attention on the host for each of them.
 
-use super::super::super::ops::{DecodeAttention, DecodeBatch, DecodeRow, Fed, SlotSpan, Workspace};
+use super::super::super::ops::{Block, DecodeAttention, DecodeBatch, DecodeRow, Division, Fed, SlotSpan, Workspace};
 use super::scene::NORM_EPS;
 use super::*;
 
@@ -56,12 +56,16 @@ fn check(rig: &Rig, checks: &Checks, attention: &DecodeAttention, scene: &Scene,
             }
         }
         projected.resize(slots * heads.qkv_width(), f32::NAN);
-        let (projected, output) = (rig.put(&projected), rig.poisoned(slots * heads.q_width()));
-        rig.gpu.synchronize().unwrap();
-        attention.attend(&rig.gpu, projected, batch, layer, output, workspace).unwrap();
-        let what = format!("{heads:?}, {kv:?}, {back} back, {rig}");
-        checks.within(&what, &rig.get_half(output.first(expected.len())), &expected, |at| bounds[at]);
-        checks.require(format!("{what}: wrote to a spare slot"), rig.is_poisoned(output.skip(expected.len())));
+        let projected = rig.put(&projected);
+        let whole_rows = attention.blocks.kinds.iter().map(|&block| Division { block, splits: 1 });
+        for division in whole_rows.chain([Division { block: Block::USUAL, splits: 5 }]) {
+            let output = rig.poisoned(slots * heads.q_width());
+            rig.gpu.synchronize().unwrap();
+            attention.attend_divided(&rig.gpu, projected, (batch, division), layer, output, workspace).unwrap();
+            let what = format!("{heads:?}, {kv:?}, {division:?}, {back} back, {rig}");
+            checks.within(&what, &rig.get_half(output.first(expected.len())), &expected, |at| bounds[at]);
+            checks.require(format!("{what}: wrote to a spare slot"), rig.is_poisoned(output.skip(expected.len())));
+        }
     }
 }
 
@@ -73,16 +77,11 @@ fn each_draft_sees_all_before_it_and_none_after() {
     let configs = families().into_iter().chain(more.map(|(family, heads)| config(family, 128, heads)));
     let scenes: Vec<_> = configs.map(|config| Scene::new(&config, Keys::Plain, DRAFTING, PEAK)).collect();
     let checks = Checks::default();
-    for card in cards() {
-        // A card of one SM splits no row's pages.
-        for multiprocessors in [132, 1] {
-            let rig = Rig::new(&card, Target { multiprocessors, ..card.target }, Precision::Bf16);
-            let cases = scenes.iter().flat_map(|scene| [(scene, KvFormat::Native), (scene, KvFormat::Int8)]);
-            let launcher = |(scene, kv): (&Scene, _)| {
-                DecodeAttention::new(&rig.compiler, scene.heads, NORM_EPS, kv, 0, MOST_FED - 1)
-            };
-            let launchers: Vec<_> = cases.clone().map(launcher).collect();
-            cases.zip(&launchers).for_each(|((scene, kv), attention)| check(&rig, &checks, attention, scene, kv));
-        }
+    for rig in Rig::each() {
+        let cases = scenes.iter().flat_map(|scene| [(scene, KvFormat::Native), (scene, KvFormat::Int8)]);
+        let launcher =
+            |(scene, kv): (&Scene, _)| DecodeAttention::new(&rig.compiler, scene.heads, NORM_EPS, kv, 0, MOST_FED - 1);
+        let launchers: Vec<_> = cases.clone().map(launcher).collect();
+        cases.zip(&launchers).for_each(|((scene, kv), attention)| check(&rig, &checks, attention, scene, kv));
     }
 }

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use self::scene::State::{Finished, Running};
 use self::scene::{Group, Keys, Row, Scene};
 use self::stage::{Path, Stage, fed_position, launcher, projections};
-use super::super::ops::Cascades;
+use super::super::ops::{Cascades, are_wide};
 use super::super::runtime::Target;
 use super::rig::POISON;
 use super::*;
@@ -127,7 +127,11 @@ fn check_all(shapes: &[(Config, Keys)], groups: &[Group], paths: &[Path], precis
         rigs.push([rig(132), rig(1)]);
     }
     let runs = |config: &Config| {
-        let can_take = |path: &&Path| **path != Path::Cascades || Cascades::can_form(config.heads(), usize::MAX);
+        let can_take = |path: &&Path| match path {
+            Path::SplitKv | Path::WholeRows => true,
+            Path::SideBySide => !are_wide(config.heads()),
+            Path::Cascades => Cascades::can_form(config.heads(), usize::MAX),
+        };
         let on_each_rig = |&path| rigs.iter().map(move |rigs| (&rigs[usize::from(path != Path::SplitKv)], path));
         paths.iter().filter(can_take).flat_map(on_each_rig).collect::<Vec<_>>()
     };
@@ -143,7 +147,7 @@ fn check_all(shapes: &[(Config, Keys)], groups: &[Group], paths: &[Path], precis
     }
 }
 
-const ALL_PATHS: &[Path] = &[Path::SplitKv, Path::WholeRows, Path::Cascades];
+const ALL_PATHS: &[Path] = &[Path::SplitKv, Path::WholeRows, Path::SideBySide, Path::Cascades];
 
 /// A shape of each family, in cascades of 4, 2, 2 and 2 rows.
 fn families() -> [Config; 4] {

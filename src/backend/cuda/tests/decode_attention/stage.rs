@@ -4,7 +4,8 @@ use super::super::*;
 use super::scene::{NORM_EPS, Row, Scene};
 use crate::backend::Paged;
 use crate::backend::cuda::ops::{
-    Cascades, DecodeAttention, DecodeBatch, DecodeRow, Fed, PagedLayer, Rotation, StoreKv, Workspace, layer_page_bytes,
+    Block, Cascades, DecodeAttention, DecodeBatch, DecodeRow, Division, Fed, PagedLayer, Rotation, StoreKv, Workspace,
+    layer_page_bytes,
 };
 
 /// The probes have up to this many padding rows, which also changes the size of block that the launcher chooses.
@@ -14,6 +15,7 @@ pub const MAX_PADDING: usize = 7;
 pub enum Path {
     SplitKv,
     WholeRows,
+    SideBySide,
     Cascades,
 }
 
@@ -45,6 +47,7 @@ pub struct Stage<'a> {
     scene: &'a Scene,
     kv: KvFormat,
     attention: DecodeAttention,
+    path: Path,
     workspace: Workspace,
     cascades: Option<Cascades>,
 }
@@ -66,7 +69,7 @@ impl<'a> Stage<'a> {
             room.form(&rig.gpu, scene.heads, &prefixes, padded).unwrap().expect("some rows share a long prefix")
         });
         let workspace = rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap();
-        Self { rig, scene, kv, attention, workspace, cascades }
+        Self { rig, scene, kv, attention, path, workspace, cascades }
     }
 
     pub fn layer(&self, is_stored: impl Fn(&Row, usize) -> bool) -> PagedLayer {
@@ -128,7 +131,14 @@ impl<'a> Stage<'a> {
             let batch = DecodeBatch { rows: batch.rows.first(padded - step % (MAX_PADDING + 1)), ..batch };
             let projected = projected.skip(step * padded * heads.qkv_width());
             let output = output.skip(step * padded * heads.q_width());
-            self.attention.attend(&rig.gpu, projected, batch, layer, output, self.workspace).unwrap();
+            let division = match self.path {
+                Path::SplitKv | Path::WholeRows => self.attention.blocks.fullest(batch.rows.len()),
+                Path::SideBySide => Division { block: Block::SIDE_BY_SIDE, splits: 1 },
+                Path::Cascades => Division { block: Block::USUAL, splits: 1 },
+            };
+            self.attention
+                .attend_divided(&rig.gpu, projected, (batch, division), layer, output, self.workspace)
+                .unwrap();
         }
         rig.get_half(output)
     }
