@@ -14,10 +14,12 @@ impl CudaEngine<'_> {
         let batch = self.upload_rows(rows)?;
         self.name_slots(rows, batch)?;
         sample.start_burst(gpu, rows, stop_ids, self.network.config.multipliers.logits_divisor)?;
+        let slots = self.plan_drafts(rows, batch)?;
         let shape = GraphShape {
             bucket: batch.rows.len(),
-            shares_prefixes: matches!(batch.fed, Fed::InCascades(_)),
-            slots: self.plan_drafts(rows, batch)?,
+            // A pass with drafts forms no cascades.
+            shares_prefixes: slots.is_none() && matches!(batch.fed, Fed::InCascades(_)),
+            slots,
             truncates: rows.iter().any(|row| row.sampling.is_truncated()),
         };
         let most_steps = if shape.slots.is_some() { DRAFT_PASSES } else { BURST_STEPS };
