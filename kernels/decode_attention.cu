@@ -229,7 +229,7 @@ DEVICE void merge_warps(const Work& work, const Destination& to, const WarpParti
 
 // Stage 4: in the splits' order, whichever block does it. Several load together, so that their latencies overlap.
 DEVICE void merge_splits(const Work& work, const Destination& to) {
-    constexpr int RUN = 8;
+    constexpr int RUN = INT8 ? 8 : 16;  // int8 runs more warps, each with fewer registers
     for (int at = 4 * threadIdx.x; at < to.elements; at += 4 * THREADS) {
         const int head = Work::head_of(at / HEAD_DIM), channel = at % HEAD_DIM;
         Merged merged;

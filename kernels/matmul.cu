@@ -2,7 +2,8 @@
 //
 // Weights are the tensor cores' A operand, so they are dequantized in registers, and a small batch, as the narrow N
 // side, wastes little. A block takes TILE_ROWS rows, TILE_TOKENS tokens and one of SPLIT_K runs of the columns. On
-// Hopper its warps are specialised: the consumers multiply, one warp produces, and one completes the norm.
+// Hopper its warps are specialised: the consumers multiply, one warp produces, and one completes the norm. For the
+// widest tile those two stand in a warpgroup of their own, which lends most of its registers to the consumers' two.
 //
 // `Tiling` on the host chooses the sizes, and lays out shared memory:
 //
@@ -13,6 +14,10 @@
 #include "matmul_epilogue.cuh"
 #include "matmul_lora.cuh"
 #include "matmul_prefetch.cuh"
+
+// Three warpgroups start with 168 registers a thread.
+constexpr int LENDER_REGISTERS = 72, BORROWER_REGISTERS = 216;
+static_assert(LENDER_REGISTERS + 2 * BORROWER_REGISTERS == 3 * 168);
 
 DEVICE void load_weights(u32 (&a)[4][4], const u8* unit) {
 #if UNIT_BITS < 16
@@ -29,17 +34,21 @@ KERNEL(THREADS, 1) matmul(const __grid_constant__ MatmulParams p) {
     TileWriter writer = {p};
 #if HOPPER
     if (threadIdx.x >= CONSUMER_THREADS) {
+        if constexpr (LENDS_REGISTERS) {
+            lower_registers<LENDER_REGISTERS>();
+            if (threadIdx.x >= BUSY_THREADS) return;
+        }
         if (threadIdx.x == CONSUMER_THREADS) pipeline.produce();
         __syncwarp();  // the product's own loads go first
-        if (threadIdx.x < CONSUMER_THREADS + 32) return prefetch_pages<32>(p);
+        if (threadIdx.x < CONSUMER_THREADS + 32) return prefetch_pages(p);
         await_previous_kernel();
         writer.find_inv_rms<32>();
         return await_mainloop();
     }
+    if constexpr (LENDS_REGISTERS) raise_registers<BORROWER_REGISTERS>();
 #else
-    // Both wait for loads of their own, while the first stages are on their way.
+    // It waits for loads of its own, while the first stages are on their way.
     if (EPILOGUE != RESIDUAL) writer.find_inv_rms<THREADS>();
-    prefetch_pages<THREADS>(p);
 #endif
     if (EPILOGUE == RESIDUAL) writer.load_next_norm();
 

@@ -23,7 +23,8 @@ static_assert(INV_RMS_AT + sizeof(float) * TILE_TOKENS <= BARRIERS_AT);
 
 // On Hopper one more warp finds each token's 1 / RMS, while the consumers multiply.
 constexpr int NORM_THREADS = HOPPER && EPILOGUE != RESIDUAL ? 32 : 0;
-static_assert(THREADS == CONSUMER_THREADS + (HOPPER ? 32 : 0) + NORM_THREADS);
+constexpr int BUSY_THREADS = CONSUMER_THREADS + (HOPPER ? 32 : 0) + NORM_THREADS;
+static_assert(THREADS == (LENDS_REGISTERS ? 3 * WARPGROUP_THREADS : BUSY_THREADS));
 // Named barriers. __syncthreads would also wait for the producer warp.
 enum { MAINLOOP_DONE = 1, PARTIALS_WRITTEN = 2 };
 

@@ -107,14 +107,7 @@ DEVICE float block_max(float value) { return block_reduce<true>(value); }
 // that is varies, so it must sum in a fixed order. Leaves the counter at 0 again.
 DEVICE bool arrives_last(u32* counter, int blocks) {
     __syncthreads();  // the first thread speaks for all of the block's writes
-    bool last = false;
-    if (threadIdx.x == 0) {
-        // The first fence publishes those writes before the count; the second keeps the last block's reads after it.
-        __threadfence();
-        last = atomicInc(counter, blocks - 1) == blocks - 1;
-        __threadfence();
-    }
-    return __syncthreads_or(last);
+    return __syncthreads_or(threadIdx.x == 0 && increment_in_order(counter, blocks - 1) == blocks - 1);
 }
 
 DEVICE float sigmoid(float value) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * value)); }

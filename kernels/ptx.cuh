@@ -134,6 +134,14 @@ DEVICE void load_streaming(u32* to, const void* from, bool valid) {
     load_if<WORDS, true>(to, from, valid);
 }
 
+// As atomicInc. It publishes the writes before it, and keeps the reads after it.
+DEVICE u32 increment_in_order(u32* counter, u32 largest) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(largest) : "memory");
+    return before;
+}
+
 // Asks for the 128 bytes around an address, and does not wait for them.
 DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 

@@ -66,6 +66,17 @@ DEVICE void dsmem_store(float* to, MBarrier* landed, int peer, const float (&val
                  "f"(values[2]), "f"(values[3]) : "memory");
 }
 
+// A warpgroup's new count of registers a thread. One that asks for more waits until others have given them up.
+template <int COUNT>
+DEVICE void lower_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void raise_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // Keeps the compiler from moving a register's reads and writes across the wgmma fences.
 DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -87,6 +98,8 @@ DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: 
 #define NAMES_128 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define NAMES_160 NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define NAMES_192 NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_224 NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define NAMES_256 NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define ACC_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define ACC_16(i) ACC_8(i), ACC_8(i + 4)
 #define ACC_32(i) ACC_16(i), ACC_16(i + 8)
@@ -94,6 +107,7 @@ DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: 
 #define ACC_96(i) ACC_64(i), ACC_32(i + 32)
 #define ACC_128(i) ACC_64(i), ACC_64(i + 32)
 #define ACC_192(i) ACC_128(i), ACC_64(i + 64)
+#define ACC_256(i) ACC_128(i), ACC_128(i + 64)
 
 // One warpgroup's d[64 x N] += a[64 x 16] b[16 x N], with a in registers and b behind a descriptor.
 template <int N, bool TRANSPOSED>
@@ -103,7 +117,7 @@ DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
         asm volatile(WGMMA(n) "{" NAMES_##n "}, " operands ";"                                                    \
                      : ACC_##n(0)                                                                                 \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)TRANSPOSED))
-    static_assert(N == 96 || N == 192 || N >= 8 && N <= 128 && (N & (N - 1)) == 0);
+    static_assert(N == 96 || N == 192 || N >= 8 && N <= 256 && (N & (N - 1)) == 0);
     WGMMA_CASE(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9");
     WGMMA_CASE(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13");
     WGMMA_CASE(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21");
@@ -111,6 +125,7 @@ DEVICE void wgmma(float (&d)[N / 2], const u32 (&a)[4], u64 b) {
     WGMMA_CASE(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
     WGMMA_CASE(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
     WGMMA_CASE(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101");
+    WGMMA_CASE(256, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133");
 }
 
 // The same for N = 64, with a behind a descriptor too.

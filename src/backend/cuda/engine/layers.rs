@@ -93,7 +93,7 @@ impl CudaEngine<'_> {
             let input = output.input(buffers.stream).first(rows * columns);
             weights.low_rank = shrink.run(gpu, adapters.factors, &ends, input, columns, buffers.shrunk)?;
         }
-        weights.prefetch = self.prefetch_during(key).unwrap_or_default();
+        weights.prefetch = self.prefetch_during(key, rows).unwrap_or_default();
         self.parts.matmul.run(gpu, weights, rows, buffers.stream, output, self.context.workspace)
     }
 }

@@ -7,10 +7,15 @@ use crate::model::{Key, Param};
 
 /// The products between one layer's attention and the next's, in order.
 const PRODUCTS: [Param; 4] = [Param::AttentionOut, Param::GateUp, Param::Down, Param::Qkv];
+/// With fewer, the products wait for their weights and attention for latency, so a prefetch only delays.
+const LEAST_ROWS: usize = 16;
 
 impl CudaEngine<'_> {
     /// Together they take the first pages of the batch's tables, whose rows attention starts with.
-    pub(super) fn prefetch_during(&self, key: Key) -> Option<Prefetch> {
+    pub(super) fn prefetch_during(&self, key: Key, rows: usize) -> Option<Prefetch> {
+        if rows < LEAST_ROWS {
+            return None;
+        }
         let (buffers, l2_bytes) = (&self.parts.buffers, self.context.gpu.card.l2_bytes);
         let turn = PRODUCTS.iter().position(|&param| param == key.param)?;
         let layer = key.layer? + usize::from(key.param != Param::Qkv);

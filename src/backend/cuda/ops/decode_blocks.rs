@@ -5,6 +5,8 @@ use super::{LANE_CHANNELS, are_wide};
 use crate::backend::KvFormat;
 use crate::model::Heads;
 
+/// The splits that one round of loads merges.
+const CHEAP_SPLITS: usize = 16;
 const MAX_SPLITS: usize = 32;
 
 /// One row with several warps, or several rows with one each.
@@ -59,7 +61,10 @@ impl Blocks {
 
     /// With the splits that fill a wave. Only a small batch has more than one.
     pub fn split(&self, block: Block, rows: usize) -> Division {
-        Division { block, splits: (self.wave(block) / (rows * self.head_blocks)).clamp(1, MAX_SPLITS) }
+        let blocks = rows * self.head_blocks;
+        // More than the cheap ones pay only where they reach idle multiprocessors.
+        let most = (self.multiprocessors / blocks).clamp(CHEAP_SPLITS, MAX_SPLITS);
+        Division { block, splits: (self.wave(block) / blocks).clamp(1, most) }
     }
 
     /// With fewer blocks, the last wave would leave the card idle for too long.

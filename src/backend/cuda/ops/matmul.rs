@@ -62,7 +62,7 @@ impl Output {
 /// L2's.
 const LINE_BYTES: usize = 128;
 
-/// KV pages that a product asks L2 for.
+/// KV pages that a product asks L2 for, on Hopper.
 #[derive(Clone, Copy, Default)]
 pub struct Prefetch {
     /// One layer's pool.
@@ -189,8 +189,11 @@ impl Matmul {
 
 fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
     // On Hopper one warp produces and, where the input is the folded stream, another completes its norm.
+    // Only a whole warpgroup can lend its registers.
+    let lends_registers = tiling.tokens == Tiling::WIDEST_TOKENS;
     let extra_warps = match (hopper, shape.epilogue) {
         (false, _) => 0,
+        (true, _) if lends_registers => WARPGROUP_THREADS / 32,
         (true, Epilogue::Residual) => 1,
         (true, Epilogue::Store | Epilogue::SwiGlu) => 2,
     };
@@ -213,6 +216,7 @@ fn variant(shape: MatrixShape, tiling: Tiling, hopper: bool) -> Variant {
         .define("CONSUMERS", tiling.consumers)
         .define("SLABS", tiling.slabs)
         .define("STAGES", tiling.stages)
+        .flag("LENDS_REGISTERS", lends_registers)
         .define("ACC_STRIDE", tiling.acc_stride())
         .define("STAGE_BYTES", shared.stage_bytes)
         .define("DSMEM_AT", shared.dsmem_at)

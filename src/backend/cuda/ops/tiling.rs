@@ -45,9 +45,9 @@ impl Cut {
         self.blocks(shape, batch).div_ceil(target.multiprocessors)
     }
 
-    /// One warpgroup's rows, and as few tokens as hold the batch.
+    /// One warpgroup's rows, and as few tokens as hold the batch, up to 64.
     fn small_on_hopper(shape: MatrixShape, batch: usize, Target { multiprocessors, .. }: Target) -> Self {
-        let tokens = batch.next_power_of_two().max(8);
+        let tokens = batch.next_power_of_two().clamp(8, 64);
         let whole = Self { rows: Tiling::WARPGROUP_ROWS, tokens, split_k: 1 };
         let tiles = whole.blocks(shape, batch);
 
@@ -68,11 +68,12 @@ impl Cut {
         const START: usize = 64_000;
         const SLAB_ROW_LOAD: usize = 64;
         const OUTPUT: usize = 16;
-        const TILES: [(usize, usize); 5] = [(64, 64), (64, 96), (64, 128), (128, 128), (128, 192)];
+        const TILES: [(usize, usize); 7] =
+            [(64, 64), (64, 96), (64, 128), (128, 128), (128, 192), (192, 128), (128, Tiling::WIDEST_TOKENS)];
         let cuts = TILES.into_iter().flat_map(|(rows, tokens)| [1, 2, 4].map(|split_k| Self { rows, tokens, split_k }));
         let has_room = |cut: &Self| match cut.split_k {
             1 => true,
-            _ if shape.columns / cut.split_k < 256 => false,
+            _ if shape.columns / cut.split_k < 256 || cut.tokens == Tiling::WIDEST_TOKENS => false,
             2 => cut.waves(shape, batch, target) == 1,
             _ => 4 * cut.blocks(shape, batch) <= 3 * target.multiprocessors,
         };
@@ -129,6 +130,8 @@ type Pipelines = &'static [(usize, usize)];
 impl Tiling {
     /// The weight rows of one warpgroup.
     pub const WARPGROUP_ROWS: usize = 64;
+    /// The accumulators of so wide a tile need more than an equal share of a block's registers.
+    pub const WIDEST_TOKENS: usize = 256;
     /// Two such blocks fit on a multiprocessor of an H100.
     const SHARING_BYTES: usize = 100 << 10;
 
@@ -138,13 +141,18 @@ impl Tiling {
     }
 
     fn on_hopper(shape: MatrixShape, batch: usize, target: Target) -> Self {
-        let cut = if batch > 64 { Cut::large_on_hopper } else { Cut::small_on_hopper }(shape, batch, target);
+        let small = Cut::small_on_hopper(shape, batch, target);
+        // Where most of the card is idle, only latency counts.
+        let is_idle = 5 * Cut { split_k: 1, ..small }.blocks(shape, batch) <= target.multiprocessors;
+        let cut = if batch <= small.tokens || is_idle { small } else { Cut::large_on_hopper(shape, batch, target) };
         // Small blocks leave room for the next kernel's to start early, or for one another.
         let is_tall = cut.rows > Self::WARPGROUP_ROWS;
         let is_alone = is_tall || cut.tokens >= 64 && cut.waves(shape, batch, target) == 1;
         let consumers = if is_alone && !is_tall { 2 } else { 1 };
         let room = if is_alone { target.shared_bytes } else { Self::SHARING_BYTES };
-        let pipelines: Pipelines = if cut.tokens > 64 || shape.format == UnitFormat::NATIVE && cut.tokens >= 32 {
+        let pipelines: Pipelines = if cut.tokens == Self::WIDEST_TOKENS {
+            &[(1, 4)]
+        } else if cut.tokens > 64 || shape.format == UnitFormat::NATIVE && cut.tokens >= 32 {
             &[(2, 4), (2, 3), (2, 2), (1, 4), (1, 2)]
         } else {
             &[(4, 4), (4, 2), (2, 4), (2, 2), (1, 2)]

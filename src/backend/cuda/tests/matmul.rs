@@ -50,8 +50,8 @@ impl<'a> Bench<'a> {
             matmul: Matmul::new(&rig.compiler, NORM_EPS, false, RESIDUAL_MULTIPLIER, rank),
             rank,
             workspace: rig.gpu.carve(|carver| Workspace::carve(carver, rig.compiler.target)).unwrap(),
-            weights: noise(1, 7 << 20, 0.05),
-            inputs: noise(2, 3 << 20, 1.0 / 16.0),
+            weights: noise(1, 10 << 20, 0.05),
+            inputs: noise(2, 7 << 20, 1.0 / 16.0),
         }
     }
 
