@@ -6,7 +6,7 @@ mod reference;
 
 use candle_core::{Device, Tensor};
 
-use super::{BF16_ROUNDING, Checks, FP16_ROUNDING, INDEPENDENT_ROUNDINGS, Rig, l2_norm, largest_magnitude, noise};
+use super::{BF16_ROUNDING, Checks, FP16_ROUNDING, Rig, noise};
 use crate::backend::Precision;
 use crate::backend::cuda::ops::DeltaVectors;
 use crate::model::DeltaNetSpec;
@@ -40,15 +40,10 @@ fn tolerance(rig: &Rig, roundings: f32) -> f32 {
 /// Queries, keys, values, the state, P, T, W, U twice, the output twice, and the engine's input.
 const FORWARD_ROUNDINGS: f32 = 12.0;
 
-/// Each head's columns of `[rows, heads, width]` by themselves, since their sizes differ. `tolerance` bounds the error's
-/// norm. The values are products, and have long tails, so an element's bound also grows with its own size.
-fn close_by_head(checks: &Checks, what: &str, both: [&[f32]; 2], [heads, width]: [usize; 2], tolerance: f32) {
+/// Each head's columns of `[rows, heads, width]` by themselves, since their sizes differ.
+fn close_by_head(checks: &Checks, what: &str, [actual, expected]: [&[f32]; 2], [heads, width]: [usize; 2], bound: f32) {
     for head in 0..heads {
         let of_head = |all: &[f32]| Vec::from_iter(all.chunks(width).skip(head).step_by(heads).flatten().copied());
-        let (what, [actual, expected]) = (format!("{what}, head {head}"), both.map(of_head));
-        let (largest, rms) = (largest_magnitude(&expected), l2_norm(&expected) / (expected.len() as f32).sqrt());
-        let bound = |at: usize| tolerance * (largest + INDEPENDENT_ROUNDINGS * rms.hypot(expected[at]));
-        checks.in_norm(&what, &actual, &expected, tolerance);
-        checks.within(&what, &actual, &expected, bound);
+        checks.close(format!("{what}, head {head}"), &of_head(actual), &of_head(expected), bound);
     }
 }
