@@ -64,6 +64,7 @@ fn update(backend: Box<dyn Backend>, setup: &Setup) -> Outcome {
     state[0].iter_mut().zip(start).for_each(|(weight, start)| *weight -= start);
     let mut learner = backend.learner().unwrap();
     let [after, reference] = [Scorer::Policy, Scorer::Reference].map(|by| learner.score(by, &first, 0.8).unwrap());
+    assert!(after != before, "the update changed nothing");
     Outcome { before, norm, state, after, reference }
 }
 
@@ -113,7 +114,6 @@ fn matches_the_cpu(setup: &Setup) {
         if setup.weights == Formats::NATIVE || setup.holds_weights_once() {
             close("updated", &actual.after.logprobs, &expected.after.logprobs, tolerance / 4.0);
         }
-        assert!(actual.after != actual.before);
     }
 }
 
