@@ -91,10 +91,10 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size));
 }
 
-// A named barrier, among some of the block's warps.
+// A named barrier, among some of the block's warps. Unlike `bar.sync`, they may reach it from different branches.
 template <int NAME, int COUNT>
 DEVICE void sync_threads() {
-    asm volatile("bar.sync %0, %1;" ::"n"(NAME), "n"(COUNT) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"n"(NAME), "n"(COUNT) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
