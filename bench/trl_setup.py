@@ -45,9 +45,11 @@ def add_settings(parser: argparse.ArgumentParser, *, steps: int, master: str, mi
     parser.add_argument("--master", default=master, help="the type of the trained weights")
     parser.add_argument("--micro-batch", type=int, default=micro_batch)
     parser.add_argument("--vllm-share", type=float, default=0.35, help="of the GPU's memory")
+    parser.add_argument("--kv-gib", type=int, metavar="N", help="vLLM's KV cache, in place of what its share leaves")
     parser.add_argument("--sleep", action="store_true", help="vLLM gives its memory back for the update")
     parser.add_argument("--recompute", action="store_true", help="gradient checkpointing")
     parser.add_argument("--ngram", type=int, metavar="N", help="vLLM drafts N tokens from an answer's own text")
+    parser.add_argument("--ngram-method", choices=["ngram", "ngram_gpu"], default="ngram")
 
 
 def trainer(
@@ -62,9 +64,13 @@ def trainer(
     tools: list[Callable[..., Any]] | None = None,
     **settings: Any,
 ) -> GRPOTrainer:
-    # TRL has no setting for speculation, so it is handed a constructor that has one.
-    drafts = {"method": "ngram", "num_speculative_tokens": args.ngram, "prompt_lookup_min": 2, "prompt_lookup_max": 6}
-    trl_vllm.LLM = functools.partial(engine, speculative_config=drafts) if args.ngram else engine
+    # TRL has no settings for these, so it is handed a constructor that has them.
+    lookup = {"method": args.ngram_method, "prompt_lookup_min": 2, "prompt_lookup_max": 6}
+    trl_vllm.LLM = functools.partial(
+        engine,
+        speculative_config=lookup | {"num_speculative_tokens": args.ngram} if args.ngram else None,
+        kv_cache_memory_bytes=args.kv_gib and args.kv_gib << 30,
+    )
     config = GRPOConfig(
         tempfile.mkdtemp(),
         max_steps=args.steps,
