@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::ops::AttentionTile;
 use crate::backend::Segment;
 
-/// Both lists have the longest work first, so that the card's last blocks are short.
+/// A segment's tiles stay together, so that they read each other's rows from L2. Apart from that the longest work comes
+/// first, so that the card's last blocks are short.
 #[derive(Debug, Default)]
 pub struct Tiles {
     /// Each is linked to the prefix that it attends to.
@@ -31,21 +32,23 @@ impl Tiles {
                 tiles.keys.push(tile(&segment.followers));
             }
         }
-        tiles.queries.sort_by_key(|tile| Reverse(tile.linked_rows + tile.offset));
-        tiles.keys.sort_by_key(|tile| Reverse(tile.linked_rows + tile.segment_rows - tile.offset));
+        let segment_order = |tile: &AttentionTile| (Reverse(tile.linked_rows + tile.segment_rows), tile.segment);
+        tiles.queries.sort_by_key(|tile| (segment_order(tile), Reverse(tile.offset)));
+        tiles.keys.sort_by_key(|tile| (segment_order(tile), tile.offset));
         tiles
     }
 }
 
 #[test]
-fn tiles_cover_their_segments_with_the_longest_work_first() {
+fn tiles_go_segment_by_segment_with_the_longest_work_first() {
     let tiles = Tiles::new(&[
-        Segment { rows: 0..10, prefix: 0..0, followers: 10..110 },
-        Segment { rows: 10..110, prefix: 0..10, followers: 0..0 },
+        Segment { rows: 0..10, prefix: 0..0, followers: 10..180 },
+        Segment { rows: 10..80, prefix: 0..10, followers: 0..0 },
+        Segment { rows: 80..180, prefix: 0..10, followers: 0..0 },
     ]);
     let summary = |tiles: &[AttentionTile]| -> Vec<_> {
         tiles.iter().map(|tile| (tile.segment + tile.offset, tile.linked, tile.linked_rows)).collect()
     };
-    assert_eq!(summary(&tiles.queries), [(74, 0, 10), (10, 0, 10), (0, 0, 0)]);
-    assert_eq!(summary(&tiles.keys), [(0, 10, 100), (10, 0, 0), (74, 0, 0)]);
+    assert_eq!(summary(&tiles.queries), [(144, 0, 10), (80, 0, 10), (74, 0, 10), (10, 0, 10), (0, 0, 0)]);
+    assert_eq!(summary(&tiles.keys), [(0, 10, 170), (80, 0, 0), (144, 0, 0), (10, 0, 0), (74, 0, 0)]);
 }
